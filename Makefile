@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Installed before the project, to hold a library at one version: PINS="torch==2.11.0".
+PINS ?=
+
+.PHONY: install run test quick lint
+
+install: $(VENV)/.installed
+
+# The tests run TransformerEngine's Python code without its native core, hence --no-deps.
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[megatron,hf,dev]"
+	$(BIN)/python -m pip install --quiet --no-deps "transformer-engine>=2.21,<2.22"
+	touch $@
+
+run: install
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --nnodes 1 --nproc-per-node 2 \
+		--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+		parallel/train_megatron.py $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+quick: install
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

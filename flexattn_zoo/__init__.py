@@ -1,0 +1,1 @@
+"""Write an attention variant once; run it on a laptop, on a GPU and inside Megatron."""

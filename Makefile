@@ -8,11 +8,13 @@ PINS ?=
 
 install: $(VENV)/.installed
 
-# The tests run TransformerEngine's Python code without its native core, hence --no-deps.
+# The tests run TransformerEngine's Python code without its native core. It is kept off the import
+# path, where Megatron would trip over it.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[megatron,hf,dev]"
-	$(BIN)/python -m pip install --quiet --no-deps "transformer-engine>=2.21,<2.22"
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/te-python \
+		"transformer-engine>=2.21,<2.22"
 	touch $@
 
 run: install

@@ -1,0 +1,322 @@
+"""Every private torch name that the package uses, each with its reason."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Tracing sees operators through a dispatch mode. make_fx does too, but takes longer to trace a
+# mask than the planner takes to plan it.
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hide operators from modes; selective checkpointing must not see a cache hit or miss."""
+    return _disable_current_modes()
+
+
+def is_composite(operator: OpOverload) -> bool:
+    """Autograd normally expands such operators before a mode sees them; inference mode does not."""
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def mutates(operator: OpOverload) -> bool:
+    return operator._schema.is_mutable
+
+
+def named_arguments(operator: OpOverload, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    return dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+@contextlib.contextmanager
+def ordinary_torch() -> Iterator[None]:
+    """Inside a custom operator, bring back autograd and view tracking, and leave autocast off."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch.no_grad())
+        yield
+
+
+def process_group(name: str) -> Any:
+    """A custom operator can only be told a group's name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+# Compiling
+
+
+def vary(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """An alias of `tensor` that Dynamo compiles for any size along `dims`."""
+    alias = tensor.detach()
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(alias, dim)
+    return alias
+
+
+def compile_apart(function: Callable[..., Any], key: object) -> Callable[..., Any]:
+    """Compile `function`, which takes tensors, with a cache and a recompile limit of its own.
+
+    Dynamo counts compiles per code object and runs unfused after a few, so each kernel gets its
+    own code object, named after `key`, which must tell it from every other kernel. Dynamo guards
+    the inputs only; AOTAutograd traces the body.
+    """
+    name = f"{function.__name__}_{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+    function.__name__ = function.__qualname__ = name
+    torch.compiler.allow_in_graph(function)
+
+    def entry(*tensors: Tensor) -> Any:
+        return function(*tensors)
+
+    entry.__code__ = entry.__code__.replace(co_name=name, co_qualname=name)
+    compiled = torch.compile(entry, fullgraph=True, dynamic=False)
+
+    def call(*tensors: Tensor) -> Any:
+        limits = {"recompile_limit": 64, "accumulated_recompile_limit": 1024}
+        with torch._dynamo.config.patch(limits, suppress_errors=False), torch.no_grad():
+            return compiled(*tensors)
+
+    return call
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return (TorchDynamoException,)
+
+
+def compiled_graphs() -> int:
+    """How many graphs Dynamo has compiled in this process."""
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def has_triton(device: torch.device) -> bool:
+    """Whether Inductor emits Triton for this device. On a CPU it does under the interpreter."""
+    from torch._inductor import config
+    from torch.utils import _triton
+
+    return config.cpu_backend == "triton" if device.type == "cpu" else _triton.has_triton()
+
+
+# flex_attention's two operators. Its public function ties backward to the forward's own output,
+# but one stage of a context-parallel pass needs backward against the merged output.
+
+
+def _flex_options(**options: Any) -> dict[str, Any]:
+    fixed = {"PRESCALE_QK": False, "ROWS_GUARANTEED_SAFE": False, "BLOCKS_ARE_CONTIGUOUS": False}
+    return {**fixed, "BACKEND": "TRITON", "WRITE_DQ": True, "OUTPUT_MAX": False, **options}
+
+
+def flex_forward(
+    qkv: Sequence[Tensor],
+    score_mod: Callable[..., Tensor],
+    block_mask: Any,
+    scale: float,
+    buffers: tuple[tuple[Tensor, ...], tuple[Tensor, ...]],
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and each row's log-sum-exp and largest score in natural units."""
+    out, lse, peak = torch.ops.higher_order.flex_attention(
+        *qkv, score_mod, block_mask.as_tuple(), scale, _flex_options(**options), *buffers
+    )
+    return out, lse * math.log(2), peak * math.log(2)
+
+
+def flex_backward(
+    qkv: Sequence[Tensor],
+    saved: Sequence[Tensor],
+    score_mod: Callable[..., Tensor],
+    block_mask: Any,
+    scale: float,
+    buffers: tuple[tuple[Tensor, ...], tuple[Tensor, ...]],
+    learned: Sequence[bool],
+    options: dict[str, Any],
+) -> list[Tensor]:
+    """Gradients of q, k, v and the learned buffers, given (out, lse, grad_out, grad_lse)."""
+    from torch._dispatch.python import suspend_functionalization
+    from torch._higher_order_ops.flex_attention import create_fw_bw_graph
+    from torch._subclasses.functional_tensor import disable_functional_mode
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    out, lse, grad_out, grad_lse = saved
+    with torch.enable_grad():
+        with suspend_functionalization(), disable_functional_mode(), disable_proxy_modes_tracing():
+            device = out.device
+            score = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+            indices = [torch.zeros((), dtype=torch.int32, device=device) for _ in range(4)]
+            examples = tuple(
+                torch.empty(t.shape, dtype=t.dtype, device=device, requires_grad=wanted)
+                for t, wanted in zip(buffers[0], learned, strict=True)
+            )
+        _, joint = create_fw_bw_graph(score_mod, (score, *indices), examples)  # type: ignore[arg-type]
+    *grads, buffer_grads = torch.ops.higher_order.flex_attention_backward(
+        *qkv,
+        *(out, lse / math.log(2), grad_out, grad_lse * math.log(2)),
+        *(score_mod, joint, block_mask.as_tuple(), scale, _flex_options(**options), *buffers),
+    )
+    return [*grads, *(g for g, wanted in zip(buffer_grads, learned, strict=True) if wanted)]
+
+
+def flex_index(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """A lookup whose gradient flex's backward kernel can accumulate."""
+    from torch._dynamo._trace_wrapped_higher_order_op import mod_index
+
+    return mod_index(source, list(indices))
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor was changed in place; nothing public tells. Inference tensors give 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+# Whole layers and tensor parallelism
+
+
+def fused_all_gather_matmul(
+    x: Tensor, matrix: Tensor, group: torch.distributed.ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    """Async tensor parallelism's operators are registered by a private module."""
+    import torch.distributed._symmetric_memory
+
+    whole, (out,) = torch.ops.symm_mem.fused_all_gather_matmul(x, [matrix], 0, group.group_name)
+    return whole, out.contiguous()
+
+
+def fused_matmul_reduce_scatter(
+    x: Tensor, matrix: Tensor, group: torch.distributed.ProcessGroup
+) -> Tensor:
+    import torch.distributed._symmetric_memory
+
+    out = torch.ops.symm_mem.fused_matmul_reduce_scatter(x, matrix, "sum", 0, group.group_name)
+    return out.contiguous()
+
+
+# Where a module keeps its hooks and children; nothing public lists or swaps them in place.
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
+CHILDREN = "_modules"
+
+
+def compiler_backend(backend: Any, inductor_options: dict[str, Any]) -> Any:
+    """The function behind a torch.compile backend's name, so that it can be wrapped."""
+    import functools
+
+    from torch._dynamo import lookup_backend
+
+    function: Any = lookup_backend(backend)
+    if backend != "inductor":
+        return function
+    return functools.partial(function, config_patches=inductor_options)
+
+
+def strict_compilation(recompile_limit: int) -> Any:
+    """By default Dynamo ignores a hook that is added after tracing; have it trace again."""
+    return torch._dynamo.config.patch(
+        recompile_limit=recompile_limit, skip_nnmodule_hook_guards=False, suppress_errors=False
+    )
+
+
+def compile_failure(error: Exception, function: Any) -> tuple[str, str] | None:
+    """("limit", the failed guard) or ("break", the place and cause), if Dynamo gave up."""
+    import traceback
+
+    from torch._dynamo import exc, utils
+
+    if isinstance(error, exc.FailOnRecompileLimitHit):
+        failures = utils.guard_failures.get(function.__code__)
+        return "limit", failures[-1].reason.strip() if failures else "unknown"
+    if isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
+        frames = traceback.format_list(getattr(error, "real_stack", None) or [])
+        return "break", "".join(frames[-3:]) + str(error).strip().splitlines()[0]
+    return None
+
+
+def separate_aliased_outputs(graph: torch.fx.GraphModule) -> None:
+    """Torch 2.11 has a traced `autograd.Function` return its intermediates too. Where one is the
+    real output under another name, it takes that output's gradient, which is then lost.
+    """
+    for module in graph.modules():
+        for call in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if call.target is not torch.ops.higher_order.autograd_function_apply:
+                continue
+            body = getattr(module, call.args[0].target)
+            end = body.graph.output_node()
+            outputs, saved = end.args[0]
+            if not isinstance(outputs, tuple | list):
+                continue
+            used = {user.args[1] for user in call.users if user.users}
+            values = [node.meta.get("example_value") for node in outputs]
+            with body.graph.inserting_before(end):
+                outputs = [
+                    body.graph.call_method("clone", (node,))
+                    if i not in used and any(values[i] is values[j] for j in used)
+                    else node
+                    for i, node in enumerate(outputs)
+                ]
+            end.args = ((tuple(outputs), saved),)
+            body.recompile()
+
+
+# The operators behind scaled_dot_product_attention, which alone return the log-sum-exp.
+
+
+def _for_efficient_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """CUDA's memory-efficient kernel takes no grouped heads, and needs aligned mask rows."""
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    if bias is not None:
+        bias = torch.nn.functional.pad(bias, (0, -k.shape[2] % 16))[..., : k.shape[2]]
+        bias = bias.expand(*q.shape[:3], -1)
+    return q, k, v, bias
+
+
+def sdpa_forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    out, lse, _, _ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        *_for_efficient_kernel(q, k, v, bias), True, 0.0, causal, scale=scale
+    )
+    return out, lse[:, :, : q.shape[2]]
+
+
+def sdpa_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    saved: Sequence[Tensor],
+    bias: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Sequence[Tensor]:
+    """Gradients of q, k and v, given (out, lse, grad_out)."""
+    out, lse, grad_out = saved
+    if q.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad_out, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=math.inf).contiguous()
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # it assumes its own output's layout
+    no_rng = torch.zeros((), dtype=torch.int64)
+    dq, dk, dv, _ = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        *(grad_out, *_for_efficient_kernel(q, k, v, bias), out, lse, no_rng, no_rng),
+        *(0.0, [True, True, True, False], causal),
+        scale=scale,
+    )
+    return [dq, *(g.unflatten(1, (k.shape[1], -1)).sum(2) for g in (dk, dv))]

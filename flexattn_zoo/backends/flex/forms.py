@@ -1,0 +1,57 @@
+"""Rewrite formulas so that few kernels serve many calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from flexattn_zoo.formula.evaluate import Formula
+from flexattn_zoo.formula.expr import Expr, Q, lookup, rewrite, scalar, substitute, table, walk
+from flexattn_zoo.formula.tables import Table
+
+
+@functools.lru_cache(maxsize=256)
+def _values_seen(skeleton: tuple[Any, ...]) -> dict[int, Any]:
+    return {}
+
+
+def with_varying_numbers_as_inputs(root: Expr) -> Expr:
+    """A number is compiled in until the same formula comes with another; then it is an input.
+
+    A closure over a window size thus compiles twice, however many sizes follow.
+    """
+    steps = Formula(root).steps
+    seen = _values_seen(tuple(s._replace(static=None) if s.op == "number" else s for s in steps))
+    inputs = {}
+    for at, node in enumerate(walk(root)):
+        if node.op == "number" and seen.setdefault(at, node.static) != node.static:
+            seen[at] = None
+            inputs[node] = scalar(node.static, node.dtype)
+    return substitute(root, inputs)
+
+
+def with_one_lookup_per_learned_table(
+    root: Expr, learned: frozenset[Table], shape: Sequence[int]
+) -> tuple[Expr, dict[Table, Table]]:
+    """Flex accumulates a table's gradient from one lookup only, whose index must vary by pair.
+
+    Returns the new formula and the original of each table that stands in it.
+    """
+    originals = {}
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        if new.op != "lookup" or new.args[0].static not in learned:
+            return new
+        source, indices = new.args[0].static, new.args[1:]
+        value = source.value.detach()
+        if not new.reads & {"q", "k"}:
+            # One copy per query also spares the atomic additions from all meeting in one place.
+            value, indices = value.expand(shape[2], *value.shape), (Q, *indices)
+        copy = Table(value.to(torch.float32, copy=bool(originals)), live=True)
+        originals[copy] = source
+        return lookup(table(copy), *indices)
+
+    return rewrite(root, rule), originals

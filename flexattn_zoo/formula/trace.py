@@ -1,0 +1,308 @@
+"""Run a user's function once and record what it computes from its indices.
+
+The function gets placeholder tensors. Operators on them build expressions. Operators on other
+tensors alone really run, so a function may prepare its tables with any torch code.
+"""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from flexattn_zoo import _torch
+from flexattn_zoo._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from flexattn_zoo.formula import operators
+from flexattn_zoo.formula.expr import Expr, cast, lookup, number, table
+from flexattn_zoo.formula.tables import Table
+
+MAX_OPERATIONS = 10_000
+MAX_DEPTH = 500
+MAX_VECTOR = 256
+
+_MACHINERY = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_CONTROL_FLOW = (
+    "a Python `if`, `and`, `or`, `not`, `min`, `max`, `int` or chained comparison needs one "
+    "value, but this depends on an index. Write `a & b`, `a | b`, `~a`, `(lo <= q) & (q < hi)`, "
+    "`torch.minimum(a, b)` or `torch.where(condition, a, b)`; index tensors, not lists"
+)
+
+
+class TraceError(ValueError):
+    """A variant's function does something that no attention kernel could run."""
+
+
+class Scope:
+    """What tables' dimensions mean where a function is traced. This one is a whole row."""
+
+    def index(self, source: Table, indices: Sequence[Expr]) -> list[Expr]:
+        """The indices at which `source` is really read."""
+        sizes = source.value.shape[: len(source.axes or ())]
+        broadcast = [dim for dim, size in enumerate(sizes) if size == 1]
+        return [number(0, torch.int64) if d in broadcast else i for d, i in enumerate(indices)]
+
+    def mixing(self, operator: OpOverload, source: Table, dim: Any) -> Callable[..., Any]:
+        """What to run for an operator that combines or moves data's rows or tokens."""
+        return operator
+
+
+@dataclass
+class _Slice:
+    """A table with some dimensions indexed, as in `ids[b]` on the way to `ids[b][q]`."""
+
+    source: Table
+    indices: list[Expr | None]
+
+
+def user_line() -> str:
+    """The innermost line on the stack that is neither torch's nor the tracer's."""
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_MACHINERY):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def quote(location: str) -> str:
+    filename, _, line = location.rpartition(":")
+    if not filename:
+        return ""
+    text = traceback.FrameSummary(filename, int(line), "").line
+    return f'\n  File "{filename}", line {line}' + (f"\n    {text}" if text else "")
+
+
+def refuse(reason: str) -> TraceError:
+    return TraceError(f"cannot trace this variant: {reason}.{quote(user_line())}")
+
+
+def trace(
+    function: Callable[..., Any],
+    indices: Sequence[Expr],
+    keywords: Mapping[str, Any],
+    scope: Scope,
+    device: torch.device,
+) -> Any:
+    """What `function` returns: an `Expr` for a tensor of one element, anything else as it is.
+
+    An `Expr` or `Table` among the keywords reaches the function as a tensor.
+    """
+    recorder = _Recorder(scope, device)
+    args = [recorder.tensor_for(i) for i in indices]
+    kwargs = {
+        name: recorder.tensor_for(value) if isinstance(value, Expr | Table) else value
+        for name, value in keywords.items()
+    }
+    with torch.no_grad(), _Indexing(recorder), recorder:
+        result = function(*args, **kwargs)
+    if isinstance(result, Tensor) and result.numel() == 1:
+        return recorder.expressions(result).item()
+    return result
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, scope: Scope, device: torch.device) -> None:
+        super().__init__()
+        self.scope, self.device, self.operations = scope, device, 0
+        # Holding each tensor keeps its id from being reused.
+        self.known: dict[int, tuple[Tensor, np.ndarray | _Slice | Table]] = {}
+
+    def tensor_for(self, value: Expr | np.ndarray | _Slice | Table) -> Tensor:
+        if isinstance(value, Expr):
+            value = operators.array(value)
+        if isinstance(value, Table):
+            tensor = value.value.detach()
+        elif isinstance(value, _Slice):
+            sizes = zip(value.source.value.shape, value.indices, strict=True)
+            element = torch.empty((), dtype=value.source.value.dtype, device=self.device)
+            tensor = element.expand([size for size, i in sizes if i is None])
+        else:
+            self.operations += value.size
+            if self.operations > MAX_OPERATIONS or value.flat[0].depth > MAX_DEPTH:
+                raise refuse(
+                    f"it exceeds {MAX_OPERATIONS:,} operations or a depth of {MAX_DEPTH}; "
+                    "replace long Python loops by a lookup in a tensor"
+                )
+            tensor = torch.empty(value.shape, dtype=value.flat[0].dtype, device=self.device)
+        self.known[id(tensor)] = tensor, value
+        return tensor
+
+    def meaning(self, tensor: Tensor) -> np.ndarray | _Slice | Table:
+        if id(tensor) not in self.known:
+            live = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+            self.known[id(tensor)] = tensor, Table(tensor, live=live)
+        return self.known[id(tensor)][1]
+
+    def is_symbolic(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and not isinstance(self.meaning(value), Table)
+
+    def expressions(self, tensor: Tensor) -> np.ndarray:
+        value = self.meaning(tensor)
+        if isinstance(value, np.ndarray):
+            return value
+        if tensor.numel() > MAX_VECTOR:
+            raise refuse(
+                f"it combines an index with a tensor of shape {list(tensor.shape)}, but a variant "
+                "computes one value per pair. Index the tensor down to one element first"
+            )
+        part = value if isinstance(value, _Slice) else _Slice(value, [None] * tensor.ndim)
+        result = np.empty(tensor.shape, dtype=object)
+        for position in np.ndindex(*tensor.shape):
+            rest = (number(i, torch.int64) for i in position)
+            indices = [next(rest) if i is None else i for i in part.indices]
+            result[position] = self.read(part.source, indices)
+        return result
+
+    def read(self, source: Table, indices: list[Expr]) -> Expr:
+        if not indices:
+            return table(source)
+        return lookup(table(source), *self.scope.index(source, indices), where=user_line())
+
+    def subscript(self, tensor: Tensor, items: tuple[Any, ...]) -> Tensor:
+        value = self.meaning(tensor)
+        if isinstance(value, np.ndarray):
+            raise refuse("it indexes, by an index, a vector that depends on one; use torch.where")
+        part = value if isinstance(value, _Slice) else _Slice(value, [None] * tensor.ndim)
+        for at, item in enumerate(items):
+            if item is Ellipsis:
+                whole = (slice(None),) * (tensor.ndim - len(items) + 1)
+                items = (*items[:at], *whole, *items[at + 1 :])
+                break
+        if len(items) > tensor.ndim:
+            raise refuse(f"it gives {len(items)} indices to a tensor of shape {list(tensor.shape)}")
+        given = iter([self.one_index(i, n) for i, n in zip(items, tensor.shape, strict=False)])
+        indices = [next(given, None) if i is None else i for i in part.indices]
+        if None in indices:
+            return self.tensor_for(_Slice(part.source, indices))
+        return self.tensor_for(self.read(part.source, [i for i in indices if i is not None]))
+
+    def one_index(self, item: Any, size: int) -> Expr | None:
+        if isinstance(item, slice) and item == slice(None):
+            return None
+        if isinstance(item, int):
+            return number(item + size if -size <= item < 0 else item, torch.int64)
+        if isinstance(item, Tensor) and item.ndim == 0:
+            if item.is_floating_point() or item.dtype == torch.bool:
+                raise refuse(f"it indexes with a {item.dtype} value; convert it with `.long()`")
+            return cast(self.expressions(item).item(), torch.int64)
+        raise refuse("beside an index, only integers and `:` may subscript a tensor")
+
+    def __torch_dispatch__(
+        self, operator: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _torch.is_composite(operator):
+            with self:
+                return operator.decompose(*args, **kwargs)
+        name = operators.name_of(operator)
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        if torch.Tag.nondeterministic_seeded in operator.tags and not kwargs.get("generator"):
+            raise refuse("it draws random numbers; draw them outside and pass the tensor in")
+        if name in _SHAPED_LIKE:
+            return self.constant(operator(*args, **kwargs))
+        if not any(map(self.is_symbolic, tensors)):
+            return self.prepare(operator, args, kwargs, tensors)
+        if name in ("_local_scalar_dense", "equal"):
+            raise refuse(_CONTROL_FLOW)
+        try:
+            result = operators.call(operator, tree_map_only(Tensor, self.expressions, args), kwargs)
+        except operators.Unsupported:
+            raise refuse(
+                f"`{name}` is applied to a value that depends on an index. A variant may use "
+                "pointwise operators and lookups like `table[b, q]`; compute the table beforehand"
+            ) from None
+        if _torch.mutates(operator):
+            if args[0].ndim:
+                raise refuse("it changes a vector in place; write `x = x + y` for `x += y`")
+            stored = operators.array(cast(result.item(), args[0].dtype))
+            self.known[id(args[0])] = args[0], stored
+            return args[0]
+        placeholders = tree_map_only(np.ndarray, self.tensor_for, result)
+        return (placeholders, placeholders) if name == "log_sigmoid_forward" else placeholders
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        self.known[id(tensor)] = tensor, Table(tensor, axes=())
+        return tensor
+
+    def prepare(self, operator: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Run an operator that involves no index, and note where its results came from."""
+        sources = [s for s in map(self.meaning, tensors) if isinstance(s, Table)]
+        live = any(s.live for s in sources)
+        name = operators.name_of(operator)
+        if live and (_torch.mutates(operator) or name == "_local_scalar_dense"):
+            raise refuse(
+                "it changes in place, or turns into a Python number, a value that needs "
+                "gradients; keep to out-of-place tensor operations"
+            )
+        function, axes = self.follow_axes(operator, args, kwargs, sources)
+        result = function(*args, **kwargs)
+        if _torch.mutates(operator):
+            # Earlier lookups in this tensor would see the change too.
+            if any(s.axes for s in sources[1:]) and not operators.is_pointwise(operator):
+                axes = None
+            self.known[id(args[0])] = args[0], Table(args[0], axes)
+            return result
+        recipe = tree_map_only(Tensor, self.meaning, (args, kwargs)) if live else None
+        for i, output in enumerate(tree_leaves(result)):
+            if isinstance(output, Tensor) and not any(output is t for t in tensors):
+                made = Table(output, axes, live, (function, *recipe, i) if recipe else None)
+                self.known[id(output)] = output, made
+        return result
+
+    def follow_axes(
+        self, operator: OpOverload, args: Any, kwargs: Any, sources: list[Table]
+    ) -> tuple[Callable[..., Any], tuple[str, ...] | None]:
+        """What to run, and what the result's leading dimensions count."""
+        data = [s for s in sources if s.axes]
+        if not data:
+            captured = any(s.axes is None and s.value.ndim for s in sources)
+            return operator, None if captured else ()
+        source, axes = data[0], data[0].axes or ()
+        rank, name = source.value.ndim, operators.name_of(operator)
+        given = _torch.named_arguments(operator, args, kwargs)
+        dim = given.get("dim", given.get("dims"))
+        if operators.is_pointwise(operator) or name in ("detach", "alias", "clone"):
+            aligned = all(s.value.ndim == rank and s.axes[: len(axes)] == axes for s in data)  # type: ignore[index]
+            if aligned and all(s.value.ndim <= rank for s in sources):
+                return operator, axes
+        elif dim is not None and len(data) == 1 and name != "permute":
+            dims = [d % (rank + (name == "unsqueeze")) for d in np.atleast_1d(dim)]
+            is_whole_slice = name == "slice" and math.prod(operator(*args).shape) == args[0].numel()
+            if is_whole_slice or min(dims, default=-1) >= len(axes):
+                return operator, axes
+            if name == "cumsum":
+                return self.scope.mixing(operator, source, dims[0]), axes
+        return self.scope.mixing(operator, source, None), None
+
+
+class _Indexing(TorchFunctionMode):
+    """Catches `table[q]`, for which torch would ask the placeholder for its value."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self.recorder
+        if func is Tensor.__getitem__:
+            tensor, items = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if isinstance(recorder.meaning(tensor), _Slice) or any(
+                map(recorder.is_symbolic, items)
+            ):
+                with _torch.without_dispatch_modes():
+                    return recorder.subscript(tensor, items)
+        elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, torch.tensor, torch.as_tensor):
+            # These read a tensor's memory without an operator.
+            if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], Tensor):
+                return args[0].to(dtype=(kwargs or {}).get("dtype"))
+            tensors = [t for t in tree_leaves(args) if isinstance(t, Tensor)]
+            if any(recorder.is_symbolic(t) or recorder.meaning(t).live for t in tensors):  # type: ignore[union-attr]
+                raise refuse(_CONTROL_FLOW)
+        return func(*args, **(kwargs or {}))

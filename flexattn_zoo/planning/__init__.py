@@ -1,0 +1,1 @@
+"""From a variant to the tiles that hold work."""

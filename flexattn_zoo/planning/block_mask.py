@@ -1,0 +1,55 @@
+"""A planned mask and score change in the form that torch's flex_attention takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from flexattn_zoo.formula.evaluate import Formula, index, run
+from flexattn_zoo.formula.expr import Expr, with_dtype
+from flexattn_zoo.planning.mask import Mask, in_int32
+from flexattn_zoo.planning.tiles import TILE
+
+
+def flex_tables(mask: Mask, device: torch.device, transposed: bool) -> list[Tensor]:
+    def make() -> list[Tensor]:
+        return [t.to(device) for t in mask.tiles.flex_tables(transposed)]
+
+    return mask.memo(("flex tables", device, transposed), make)
+
+
+def assemble(
+    lengths: Sequence[int], tables: Sequence[Tensor | None], mask_mod: Callable[..., Tensor]
+) -> BlockMask:
+    """`tables` are the four by query tile, then the four by key tile."""
+    return BlockMask((lengths[0], lengths[1]), *tables, (TILE, TILE), mask_mod)  # type: ignore[arg-type, call-arg]
+
+
+def block_mask(mask: Mask, device: torch.device) -> BlockMask:
+    formula = Formula(in_int32(mask.expr, mask.shape))
+    steps, tensors = formula.steps, formula.tensors(device)
+
+    def mask_mod(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return run(steps, tensors, {"b": b, "h": h, "q": q, "k": k}, index)
+
+    tables = flex_tables(mask, device, False) + flex_tables(mask, device, True)
+    return assemble(mask.shape[2:], tables, mask_mod)
+
+
+def score_mod(change: Expr, device: torch.device) -> Callable[..., Tensor]:
+    formula = Formula(with_dtype(change, torch.float64, torch.float32))
+    steps = formula.steps
+    tensors = [n.static.current({}).to(device, n.dtype) for n in formula.tables]
+
+    def modified(score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        variables = {"score": score, "b": b, "h": h, "q": q, "k": k}
+        return run(steps, tensors, variables, _subscript).to(score.dtype)
+
+    return modified
+
+
+def _subscript(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    return source[tuple(indices)]  # flex turns this form into a lookup with a gradient

@@ -1,0 +1,135 @@
+"""Take a variant apart into what `&` joins, and trace each part."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, K, Q, cast, number
+from flexattn_zoo.formula.trace import TraceError, quote, trace
+from flexattn_zoo.planning.context import Context, DocumentScope, RowScope
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Either, Not, Term, Variant
+from flexattn_zoo.variants.annotations import LENGTH, POSITION, TOKEN
+from flexattn_zoo.variants.definition import INDICES
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    kind: str
+    expr: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    """One term, or masks joined by `|` and `~`."""
+
+    variant: Variant
+    packed: bool
+
+    @property
+    def kind(self) -> str:
+        return self.variant.kind if isinstance(self.variant, Term) else "mask"
+
+    def missing(self, context: Context) -> set[str]:
+        """The data and parameters that it needs and `context` lacks."""
+        data = self.variant.data_names() | ({DOCUMENT_IDS} if self.packed else set())
+        return (data - set(context.data)) | (set(self.variant.params()) - set(context.params))
+
+    @property
+    def reads_heads(self) -> bool:
+        """Whether its trace depends on the number of heads or on how they are sharded."""
+        return any(
+            name == "num_heads"
+            or (p.layout is not None and p.layout.axes[-1:] == ("head",))
+            or (p.layout is not None and "query" in p.layout.axes)
+            for term in self.variant.terms()
+            for name, p in term.definition.parameters.items()
+        )
+
+    def traced(self, context: Context) -> Traced:
+        return Traced(self.kind, _trace(self.variant, context, self.packed))
+
+
+def clauses(variant: Variant, packed: bool = False) -> Iterator[Clause]:
+    if isinstance(variant, Both):
+        for member in variant.members:
+            yield from clauses(member, packed)
+    elif isinstance(variant, Documents) and variant.inner is not None:
+        yield Clause(Documents(None), packed=False)
+        yield from clauses(variant.inner, packed=True)
+    else:
+        yield Clause(variant, packed)
+
+
+def _trace(variant: Variant, context: Context, packed: bool) -> Expr:
+    if isinstance(variant, Term):
+        return _trace_term(variant, context, packed)
+    inner = [_trace(v, context, packed or isinstance(variant, Documents)) for v in variant.operands]
+    if isinstance(variant, Not):
+        return ~inner[0]
+    if isinstance(variant, Either):
+        return functools.reduce(Expr.__or__, inner)
+    if isinstance(variant, Documents):
+        assert context.boundaries is not None
+        inner.insert(0, context.boundaries.same_document)
+    return functools.reduce(Expr.__and__, inner, TRUE)
+
+
+def _trace_term(term: Term, context: Context, packed: bool) -> Expr:
+    boundaries = context.boundaries if packed else None
+    scope = RowScope(context) if boundaries is None else DocumentScope(context, boundaries)
+    q, k = (scope.q, scope.k) if isinstance(scope, DocumentScope) else (Q, K)
+    indices = {"score": SCORE, "b": B, "h": H, "q": q, "k": k}
+    keywords = {name: _keyword(term, name, context, packed) for name in term.definition.parameters}
+    function = term.definition.function
+    result = trace(
+        function, [indices[i] for i in INDICES[term.kind]], keywords, scope, context.device
+    )
+    result = _checked_result(term, result)
+    return result if boundaries is None else boundaries.without_offsets(result)
+
+
+def _keyword(term: Term, name: str, context: Context, packed: bool) -> Any:
+    layout, arguments = term.definition.parameters[name].layout, term.arguments
+    label = f"{term.name}'s {name}"
+    if name in term.learnable:
+        declared, key = term.learnable[name], term.param_key(name)
+        value, expected = context.params[key], declared.shape_for(context.num_heads, context.heads)
+        if value.shape != expected:
+            raise ValueError(f"params[{key!r}] must be {list(expected)}, got {list(value.shape)}")
+        return context.table(label, value, POSITION, packed, declared.head_dim)
+    if name in arguments:
+        value = arguments[name]
+    elif name == "num_heads":
+        value = context.num_heads
+    elif layout is LENGTH:
+        if packed and context.boundaries is not None:
+            return context.boundaries.end_of(Q) - context.boundaries.start_of(Q)
+        value = context.kv_len
+    else:
+        value, label = context.data[name], f"data[{name!r}]"
+        if layout is None and not isinstance(value, int | float) and getattr(value, "ndim", 1):
+            layout = TOKEN
+    if value is None or isinstance(value, bool | str):
+        return value
+    return context.table(label, value, layout, packed)
+
+
+def _checked_result(term: Term, result: Any) -> Expr:
+    if term.kind == "mask":
+        result = number(result, torch.bool) if isinstance(result, bool) else result
+        if isinstance(result, Expr) and result.dtype == torch.bool:
+            return result
+        fix = "one boolean; end it with a comparison, such as `... > 0`, or with `.bool()`"
+    else:
+        if isinstance(result, Expr | int | float) and getattr(result, "dtype", None) != torch.bool:
+            return cast(result, torch.float64)
+        fix = "one number, the new score; a function that returns booleans is a mask"
+    got = result.dtype if isinstance(result, Expr) else getattr(result, "shape", repr(result))
+    code = getattr(term.definition.function, "__code__", None)
+    where = quote(f"{code.co_filename}:{code.co_firstlineno}") if code else ""
+    raise TraceError(f"the {term.kind} {term.name} returned {got}, but must return {fix}.{where}")

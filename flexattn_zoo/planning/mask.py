@@ -1,0 +1,173 @@
+"""A mask on a block of known size, with everything derived from it, and the cache of those."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo.formula import linear
+from flexattn_zoo.formula.evaluate import Formula, evaluate, grid
+from flexattn_zoo.formula.expr import (
+    B,
+    Expr,
+    K,
+    Q,
+    all_of,
+    conjuncts,
+    per_index,
+    substitute,
+    table,
+    with_dtype,
+)
+from flexattn_zoo.planning.intervals import ranges
+from flexattn_zoo.planning.lookups import checked_mask
+from flexattn_zoo.planning.regions import CPU
+from flexattn_zoo.planning.search import find_tiles, table_shape, visible_pairs
+from flexattn_zoo.planning.tiles import TILE, Tiles
+
+CACHED_MASKS = 16
+CACHED_BYTES = 256 << 20
+MEMO_ENTRIES = 256
+
+T = TypeVar("T")
+
+
+class Mask:
+    """An expression whose tables nobody else holds and whose lookups stay in range."""
+
+    def __init__(self, expr: Expr, shape: Sequence[int]) -> None:
+        self.expr, self.shape = expr, table_shape(expr, shape)
+        self._memo: dict[Hashable, Any] = {}
+
+    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what a backend derives from the mask; it lives as long as the mask does."""
+        if key not in self._memo:
+            if len(self._memo) >= MEMO_ENTRIES:
+                del self._memo[next(iter(self._memo))]
+            self._memo[key] = make()
+        return self._memo[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_memo": {}}
+
+    @cached_property
+    def tiles(self) -> Tiles:
+        return find_tiles(self.expr, self.shape)
+
+    @cached_property
+    def band(self) -> tuple[float, float] | None:
+        """`(low, high)` if the mask is exactly `low <= q - k <= high`."""
+        return linear.band(self.expr)
+
+    def pairs(self, batch: int, heads: int) -> int:
+        """How many pairs are visible, over all rows and heads."""
+        return visible_pairs(self.expr, (batch, heads, *self.shape[2:]), self.tiles)
+
+    @cached_property
+    def regrouped(self) -> Regrouped | None:
+        """A token order that leaves far fewer tiles, if the mask asks for equal scattered labels."""
+        if min(self.shape[2:]) <= TILE:
+            return None
+        indices = grid((self.shape[0], 1, *self.shape[2:]), CPU)
+        labels = {}
+        for condition in conjuncts(self.expr):
+            sides = sorted(condition.args, key=lambda side: "k" in side.reads)
+            if condition.op == "eq" and [s.reads - {"b"} for s in sides] == [{"q"}, {"k"}]:
+                values = [evaluate(side, indices).flatten(1) for side in sides]
+                if any(map(_is_scattered, values)):
+                    labels[condition] = values
+        if not labels:
+            return None
+        q_order, k_order = (_sorting(side) for side in zip(*labels.values(), strict=True))
+        moves = {Q: per_index(q_order, B, Q), K: per_index(k_order, B, K)}
+        mask = Mask(substitute(self.expr, moves), self.shape)
+        # Scattered labels hide almost no tile, and the other conditions are far quicker to plan.
+        others = Mask(all_of(c for c in conjuncts(self.expr) if c not in labels), self.shape)
+        if mask.tiles.count / mask.tiles.rows > 0.8 * others.tiles.count / others.tiles.rows:
+            return None
+        return Regrouped(q_order[:, None], k_order[:, None], moves, mask)
+
+    def prepare(self) -> None:
+        """Do the planning now, so that a data-loader worker pays for it."""
+        if self.regrouped is None:
+            _ = self.tiles
+
+
+@dataclass(frozen=True)
+class Regrouped:
+    q_order: Tensor  # [batch or 1, 1, queries]
+    k_order: Tensor
+    moves: dict[Expr, Expr]  # from the sorted indices to the original ones
+    mask: Mask
+
+
+def _is_scattered(labels: Tensor) -> bool:
+    ordered = labels.sort().values
+    return bool((labels[:, 1:] != labels[:, :-1]).sum() > (ordered[:, 1:] != ordered[:, :-1]).sum())
+
+
+def _sorting(labels: Sequence[Tensor]) -> Tensor:
+    first, *others = torch.broadcast_tensors(*labels)
+    order = first.argsort(stable=True)
+    for label in others:
+        order = order.gather(1, label.gather(1, order).argsort(stable=True))
+    return order
+
+
+def in_int32(root: Expr, shape: Sequence[int]) -> Expr:
+    """`root` with 32-bit integers, which kernels are quicker with, if none can overflow."""
+    # Kernels also evaluate the padding of the last tile.
+    padded = (*shape[:2], shape[2] + TILE, shape[3] + TILE)
+    spans = (span for node, span in ranges(root, padded).items() if node.dtype == torch.int64)
+    fits = all(low > -(2**31) and high < 2**31 for low, high in spans)
+    return with_dtype(root, torch.int64, torch.int32) if fits else root
+
+
+@dataclass(eq=False)
+class _Entry:
+    key: Hashable
+    tensors: list[Tensor]
+    mask: Mask
+
+
+_recent: deque[_Entry] = deque(maxlen=CACHED_MASKS)
+_lock = threading.Lock()
+
+
+def planned(expr: Expr, shape: Sequence[int]) -> Mask:
+    """The `Mask` of `expr` as its tensors are now.
+
+    Recent masks are compared by content: a version counter would miss writes through `.data` or
+    NumPy, and a fresh closure over equal boundaries deserves a hit.
+    """
+    formula = Formula(expr)
+    tensors = [n.static.value.detach().cpu() for n in formula.tables]
+    key = (table_shape(expr, shape), [(t.shape, t.dtype) for t in tensors], formula.steps)
+    with _lock:
+        for entry in _recent:
+            if entry.key == key and all(map(torch.equal, entry.tensors, tensors)):
+                _recent.remove(entry)
+                _recent.appendleft(entry)
+                return entry.mask
+    with torch.inference_mode(False):
+        copies = [t.clone(memory_format=torch.contiguous_format) for t in tensors]
+    owned = substitute(expr, dict(zip(formula.tables, map(table, copies), strict=True)))
+    mask = Mask(checked_mask(owned, shape), shape)
+    with _lock:
+        _recent.appendleft(_Entry(key, copies, mask))  # type: ignore[arg-type]
+        while len(_recent) > 1 and sum(t.nbytes for e in _recent for t in e.tensors) > CACHED_BYTES:
+            _recent.pop()
+    return mask
+
+
+def forget() -> None:
+    """Empty the cache, so that a benchmark times planning."""
+    with _lock:
+        _recent.clear()

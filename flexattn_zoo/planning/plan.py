@@ -1,0 +1,238 @@
+"""A variant planned for one batch, shared by all layers."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from flexattn_zoo._torch import without_dispatch_modes
+from flexattn_zoo.formula.expr import SCORE, K, Q, substitute, table, tables_of
+from flexattn_zoo.planning import block_mask, tickets
+from flexattn_zoo.planning.binding import Binding, bind, bind_mask, refuse_unread, split
+from flexattn_zoo.planning.clauses import Clause, Traced
+from flexattn_zoo.planning.context import Context, QOffset, whole_number
+from flexattn_zoo.planning.mask import Mask
+from flexattn_zoo.planning.tiles import Tiles
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.text import as_variant
+
+
+class Planned:
+    """The traced variant and its mask; what a `Plan`'s ticket stands for.
+
+    A clause stays untraced if it waits for something that only the call knows: data, parameters
+    or the heads.
+    """
+
+    def __init__(self, variant: Variant, context: Context, find_tiles: bool = True) -> None:
+        self.variant: Variant | None = variant
+        self.text, self.context = str(variant), context
+        self.data_names, self.param_keys = variant.data_names(), set(variant.params())
+        refuse_unread(self.data_names, self.param_keys, context)
+        self.parts = [self._traced_if_possible(clause) for clause in split(variant)]
+        ready = [p for p in self.parts if isinstance(p, Traced) or not p.missing(context)]
+        # Until all its data is there, the mask is only an upper bound.
+        self.is_complete = all(p in ready for p in self.parts if p.kind == "mask")
+        self.mask = bind_mask(ready, context)
+        if find_tiles:
+            self.mask.prepare()
+        self.bindings: dict[tuple[Any, ...], Binding] = {}
+
+    def _traced_if_possible(self, clause: Clause) -> Clause | Traced:
+        if clause.kind == "moba" or clause.reads_heads or clause.missing(self.context):
+            return clause
+        traced = clause.traced(self.context)
+        is_constant = [
+            n for n in tables_of(traced.expr) if traced.kind == "mask" or not n.static.live
+        ]
+        copies = {n: table(n.static.value.detach().clone()) for n in is_constant}
+        return replace(traced, expr=substitute(traced.expr, copies))
+
+    def sources(self) -> list[Tensor]:
+        """The captured tensors that need gradients."""
+        found = [v for v in self.context.data.values() if isinstance(v, Tensor)]
+        for part in self.parts:
+            if isinstance(part, Traced):
+                found += [s for n in tables_of(part.expr) for s in n.static.sources()]
+            else:
+                values = (v for term in part.variant.terms() for v in term.arguments.values())
+                found += [v for v in values if isinstance(v, Tensor)]
+        return list({id(t): t for t in found if t.requires_grad}.values())
+
+    def bind(self, call: Context) -> Binding:
+        """`call` holds the sizes, device, data and parameters that attention was called with."""
+        planned = self.context
+        if (call.q_len, call.kv_len) != (planned.q_len, planned.kv_len):
+            raise ValueError(
+                f"the plan is for {planned.q_len} queries and {planned.kv_len} keys, but q and k "
+                f"have {call.q_len} and {call.kv_len} tokens"
+            )
+        if planned.batch not in (1, call.batch) and "b" in self.mask.expr.reads:
+            raise ValueError(f"the plan is for a batch of {planned.batch}, but q has {call.batch}")
+        key = (call.batch, call.heads, call.head_offset, call.num_heads, call.device)
+        if key in self.bindings and not (call.data or call.params):
+            return self.bindings[key]
+        given = {name: getattr(planned, name) for name in ("q_offset", "boundaries", "data")}
+        context = replace(call, **given).with_data(call.data)
+        refuse_unread(self.data_names, self.param_keys, context)
+        context.validate()
+        binding = bind(self.variant, self.parts, context, self._mask_for(context))
+        if not (call.data or call.params or self.sources()):
+            self.bindings[key] = binding
+        return binding
+
+    def _mask_for(self, context: Context) -> Mask | None:
+        planned, reads = self.context, self.mask.expr.reads
+        is_late = any(isinstance(p, Clause) for p in self.parts if p.kind == "mask")
+        same_heads = context.heads == context.num_heads == planned.heads
+        fits = ("b" not in reads or context.batch == planned.batch) and (
+            same_heads or not ("h" in reads or is_late)
+        )
+        return self.mask if self.is_complete and fits else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.sources():
+            raise TypeError(
+                "this plan captures a tensor that needs gradients, and a pickled copy would no "
+                "longer train it; declare it with fz.param or pass it as data= at the call"
+            )
+        terms = () if self.variant is None else self.variant.terms()
+        named = all(term.definition.registered for term in terms)
+        return self.__dict__ | {"bindings": {}, "variant": self.variant if named else None}
+
+    def moved(self, device: torch.device) -> Planned:
+        moved = object.__new__(Planned)
+        moved.__dict__ = self.__dict__ | {"context": replace(self.context, device=device)}
+        return moved
+
+
+class Plan:
+    """Tile tables for one batch. Made by `fz.plan`; it pickles, and moves with `.to(device)`."""
+
+    def __init__(self, planned: Planned) -> None:
+        self.planned = planned
+        self.ticket = tickets.issue(planned)
+        self.sources = planned.sources()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.planned,)
+
+    def to(self, device: torch.device | str) -> Plan:
+        """The plan with `.block_mask` and `.score_mod` on `device`; `fz.attention` takes any."""
+        return Plan(self.planned.moved(torch.device(device)))
+
+    @property
+    def variant(self) -> Variant | None:
+        return self.planned.variant
+
+    @property
+    def text(self) -> str:
+        return self.planned.text
+
+    @property
+    def q_len(self) -> int:
+        return self.planned.context.q_len
+
+    @property
+    def kv_len(self) -> int:
+        return self.planned.context.kv_len
+
+    @property
+    def device(self) -> torch.device:
+        return self.planned.context.device
+
+    @property
+    def tiles(self) -> Tiles:
+        return self._mask().tiles
+
+    @property
+    def sees_future(self) -> bool:
+        """Whether any query may see a later key."""
+        mask, future = self.planned.mask, self.planned.context.localised(Q < K)
+        return Mask(mask.expr & future, self.planned.context.shape).tiles.count > 0
+
+    @property
+    def block_mask(self) -> BlockMask:
+        """For torch's own `flex_attention`, together with `score_mod`."""
+        self._require_plain("block_mask")
+        return block_mask.block_mask(self._mask(), self.device)
+
+    @property
+    def score_mod(self) -> Callable[..., Tensor]:
+        self._require_plain("score_mod")
+        planned = self.planned
+        score = bind(None, planned.parts, planned.context, self._mask()).score
+        return block_mask.score_mod(SCORE if score is None else score, self.device)
+
+    def _mask(self) -> Mask:
+        planned = self.planned
+        return planned.mask if planned.is_complete else bind_mask(planned.parts, planned.context)
+
+    def _require_plain(self, wanted: str) -> None:
+        for part in self.planned.parts:
+            if part.kind in ("sinks", "moba"):
+                raise ValueError(
+                    f"{part.kind} is more than a mask and a score change, so flex_attention with "
+                    f"this plan's {wanted} would leave it out; use fz.attention"
+                )
+
+    def __repr__(self) -> str:
+        tiles = self.planned.mask.tiles
+        return (
+            f"<Plan of {self.planned.text} for {self.q_len} x {self.kv_len} tokens: "
+            f"{tiles.count - tiles.partial_count} full and {tiles.partial_count} partial tiles>"
+        )
+
+    def _repr_png_(self) -> bytes | None:
+        return importlib.import_module("flexattn_zoo.plots").thumbnail(self)
+
+
+def planning_context(
+    q_len: int,
+    kv_len: int | None,
+    batch: int,
+    heads: int,
+    q_offset: QOffset,
+    cu_seqlens: Any,
+    data: Mapping[str, Any] | None,
+    device: torch.device | str,
+) -> Context:
+    """`fz.plan`'s arguments, checked, with a copy of the data."""
+    q_len = whole_number("q_len", q_len, 1)
+    kv_len = q_len if kv_len is None else whole_number("kv_len", kv_len, 1)
+    batch, heads = whole_number("batch", batch, 1), whole_number("heads", heads, 1)
+    context = Context(q_len, kv_len, batch, heads, num_heads=heads, device=torch.device(device))
+    context = context.with_offset(q_offset).with_data(data, cu_seqlens)
+    copies = {
+        name: v.clone() if isinstance(v, Tensor) and not v.requires_grad else v
+        for name, v in context.data.items()
+    }
+    return replace(context, data=copies)
+
+
+def plan(
+    variant: Variant | str | Tensor,
+    q_len: int,
+    kv_len: int | None = None,
+    *,
+    batch: int = 1,
+    heads: int = 1,
+    q_offset: QOffset = None,
+    cu_seqlens: Any = None,
+    data: Mapping[str, Any] | None = None,
+    device: torch.device | str = "cpu",
+) -> Plan:
+    """Find the tiles of `variant` that hold work, once for all the layers that share it.
+
+    `batch` and `heads` (the whole model's) matter where the variant reads them. The plan keeps its
+    own copy of the tensors it reads, except of those that need gradients.
+    """
+    with without_dispatch_modes():
+        context = planning_context(q_len, kv_len, batch, heads, q_offset, cu_seqlens, data, device)
+        return Plan(Planned(as_variant(variant), context))

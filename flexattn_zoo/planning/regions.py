@@ -1,0 +1,226 @@
+"""A mask, bounded over square regions and evaluated on single tiles.
+
+Whatever depends on the query alone or the key alone is computed exactly, once per token. Only the
+operators that join the two sides need interval rules.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flexattn_zoo import _torch
+from flexattn_zoo.formula.evaluate import Formula, Step, evaluate, grid, index, run
+from flexattn_zoo.formula.expr import Expr, substitute, variable, walk
+from flexattn_zoo.planning.intervals import UNKNOWN, Interval, bound, fit
+from flexattn_zoo.planning.tiles import TILE
+
+CPU = torch.device("cpu")
+PAIRS_PER_BATCH = 1 << 18  # keeps the intermediate values in cache
+LARGE_TABLE = 1 << 22  # scanned once, for single tiles, rather than at every region size
+COMPILE_AFTER_SECONDS = 4.0
+
+
+class Regions(NamedTuple):
+    """Squares of one size: their batch row, head, and coordinates in units of that size."""
+
+    b: np.ndarray
+    h: np.ndarray
+    i: np.ndarray
+    j: np.ndarray
+
+    def where(self, chosen: np.ndarray | slice) -> Regions:
+        return Regions(*(column[chosen] for column in self))
+
+
+class Side:
+    """A value that depends on at most one of q and k, tabulated as `[batch, heads, tokens]`."""
+
+    def __init__(self, node: Expr, indices: dict[str, Tensor]) -> None:
+        self.dtype, self.on_keys = node.dtype, "k" in node.reads
+        self.values = evaluate(node, indices).flatten(2).numpy()
+        self.pooled: dict[int, Interval] = {}
+
+    def _at(self, values: np.ndarray, regions: Regions, tokens: np.ndarray) -> np.ndarray:
+        if values.size == 1:
+            return values.reshape(())
+        shape = (-1,) + (1,) * (tokens.ndim - 1)
+        b, h = (
+            i.reshape(shape) if n > 1 else 0
+            for i, n in zip(regions[:2], values.shape[:2], strict=True)
+        )
+        return values[b, h, np.minimum(tokens, values.shape[2] - 1)]
+
+    def bounds(self, regions: Regions, size: int) -> Interval:
+        if size not in self.pooled:
+            low, high = self._pool(size)
+            self.pooled[size] = fit((low.astype(np.float64), high.astype(np.float64)), self.dtype)
+        low, high = self.pooled[size]
+        cells = regions.j if self.on_keys else regions.i
+        return self._at(low, regions, cells), self._at(high, regions, cells)
+
+    @functools.cached_property
+    def _by_tile(self) -> Interval:
+        return _extremes((self.values, self.values), TILE)
+
+    def _pool(self, size: int) -> Interval:
+        return _extremes(self._by_tile, size)
+
+    def sample(self, tiles: Regions, offsets: np.ndarray) -> Tensor:
+        """`[tiles, offsets, 1]` for queries, `[tiles, 1, offsets]` for keys."""
+        tokens = (tiles.j if self.on_keys else tiles.i)[:, None] * TILE + offsets
+        values = torch.from_numpy(self._at(self.values, tiles, tokens))
+        return values.unsqueeze(1 if self.on_keys else 2) if values.ndim else values
+
+
+def _extremes(interval: Interval, size: int) -> Interval:
+    starts = np.arange(0, interval[0].shape[2], size)
+    return np.minimum.reduceat(interval[0], starts, 2), np.maximum.reduceat(interval[1], starts, 2)
+
+
+def _is_one_sided(node: Expr) -> bool:
+    return not ("q" in node.reads and "k" in node.reads)
+
+
+class Sampler:
+    """`mask` on a `[batch, heads, queries, keys]` block. Its lookups must stay in range."""
+
+    def __init__(self, mask: Expr, shape: Sequence[int]) -> None:
+        self.nodes = walk(mask, stop=_is_one_sided)
+        indices = grid(shape, CPU)
+        self.sides = {
+            node: Side(node, indices)
+            for node in self.nodes
+            if _is_one_sided(node)
+            and not (node.op in ("number", "literal") and node is not mask)
+            and not (node.op == "table" and node.static.value.ndim)
+        }
+        names = {node: variable(f"side{i}", node.dtype) for i, node in enumerate(self.sides)}
+        self.formula = Formula(substitute(mask, names))
+        self.pooled: dict[tuple[Expr, tuple[int, ...]], Interval] = {}
+
+    def bounds(self, regions: Regions, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Which regions, `size` tiles wide, are surely full, and which are surely empty."""
+        found: dict[Expr, Interval] = {}
+        with np.errstate(all="ignore"):
+            for node in self.nodes:
+                if node in self.sides:
+                    found[node] = self.sides[node].bounds(regions, size)
+                elif node.op == "lookup":
+                    indices = [found[a] for a in node.args[1:]]
+                    found[node] = fit(self._lookup(node.args[0], indices, size), node.dtype)
+                elif node.op != "table":
+                    found[node] = bound(node, [found[a] for a in node.args])
+        low, high = (np.broadcast_to(end, regions.i.shape) for end in found[self.nodes[-1]])
+        return low == 1, high == 0
+
+    def _lookup(self, source: Expr, indices: list[Interval], size: int) -> Interval:
+        """Pool the table into cells so wide that each index range meets at most two."""
+        values = source.static.on(CPU, source.dtype)
+        if size > 1 and values.numel() > LARGE_TABLE:
+            return UNKNOWN
+        ends = [
+            [np.clip(end, 0, n - 1).astype(np.int64) for end in interval]
+            for interval, n in zip(indices, values.shape, strict=True)
+        ]
+        shifts = tuple(int(np.max(high - low)).bit_length() for low, high in ends)
+        if (source, shifts) not in self.pooled:
+            self.pooled[source, shifts] = (
+                _pool(values, shifts, "amin"),
+                _pool(values, shifts, "amax"),
+            )
+        least, most = self.pooled[source, shifts]
+        cells = [
+            [e >> s for e in pair[: 1 + bool(s)]] for pair, s in zip(ends, shifts, strict=True)
+        ]
+        corners = list(itertools.product(*cells))
+        low = functools.reduce(np.minimum, (least[corner] for corner in corners))
+        high = functools.reduce(np.maximum, (most[corner] for corner in corners))
+        return np.asarray(low, dtype=np.float64), np.asarray(high, dtype=np.float64)
+
+    def _inputs(self, tiles: Regions, offsets: np.ndarray) -> list[Tensor]:
+        return [side.sample(tiles, offsets) for side in self.sides.values()]
+
+    def visible(self, tiles: Regions, offsets: np.ndarray | None = None) -> Iterator[Tensor]:
+        """Batches of `[tiles, queries, keys]`. Past a ragged edge, the last token repeats."""
+        offsets = np.arange(TILE) if offsets is None else offsets
+        step, tables = PAIRS_PER_BATCH // len(offsets) ** 2, self.formula.tensors(CPU)
+        for first in range(0, len(tiles.i), step):
+            batch = tiles.where(slice(first, first + step))
+            sides = {f"side{i}": t for i, t in enumerate(self._inputs(batch, offsets))}
+            values = run(self.formula.steps, tables, sides)
+            yield values.expand(len(batch.i), len(offsets), len(offsets))
+
+    def count(self, tiles: Regions, offsets: np.ndarray) -> np.ndarray:
+        """How many of each tile's sampled pairs are visible."""
+        counts = [np.zeros(0, dtype=np.int64)]
+        effort = _effort(self.formula.steps)
+        batches, done = self.visible(tiles, offsets), 0
+        while done < len(tiles.i):
+            if len(offsets) == TILE and len(tiles.i) - done >= 1024 and effort.worth_compiling:
+                batches = self.visible(tiles.where(slice(done, None)), offsets)
+                if (
+                    rest := self._count_compiled(tiles.where(slice(done, None)), effort)
+                ) is not None:
+                    return np.concatenate([*counts, rest])
+            started = time.perf_counter()
+            counts.append(np.count_nonzero(next(batches).numpy(), axis=(1, 2)))
+            effort.seconds += (time.perf_counter() - started) * (len(tiles.i) >= 1024)
+            done += len(counts[-1])
+        return np.concatenate(counts)
+
+    def _count_compiled(self, tiles: Regions, effort: _Effort) -> np.ndarray | None:
+        tables = [_torch.vary(t, range(t.ndim)) for t in self.formula.tensors(CPU)]
+        counts, total, step = [], len(tiles.i), 512
+        try:
+            for first in range(0, total, step):
+                batch = tiles.where(np.arange(first, first + step).clip(max=total - 1))
+                inputs = self._inputs(batch, np.arange(TILE))
+                counts.append(effort.kernel(*tables, *inputs).expand(step).numpy())
+        except _torch.compile_errors():
+            effort.failed = True  # no C++ compiler, say; the eager path gives the same counts
+            return None
+        return np.concatenate(counts)[:total]
+
+
+class _Effort:
+    """Compiles a mask's exact evaluation once the time spent without would have paid for it."""
+
+    def __init__(self, steps: tuple[Step, ...]) -> None:
+        self.steps, self.seconds, self.failed = steps, 0.0, False
+
+    @property
+    def worth_compiling(self) -> bool:
+        return self.seconds >= COMPILE_AFTER_SECONDS and not self.failed
+
+    @functools.cached_property
+    def kernel(self) -> Callable[..., Tensor]:
+        tables = sum(step.op == "table" for step in self.steps)
+
+        def count(*tensors: Tensor) -> Tensor:
+            sides = {f"side{i}": t for i, t in enumerate(tensors[tables:])}
+            visible = run(self.steps, tensors[:tables], sides, index)
+            return visible.expand(-1, TILE, TILE).sum((1, 2), dtype=torch.int32)
+
+        return _torch.compile_apart(count, self.steps)
+
+
+_effort = functools.lru_cache(maxsize=64)(_Effort)
+
+
+def _pool(values: Tensor, shifts: Sequence[int], reduction: str) -> np.ndarray:
+    values = values.view(torch.uint8) if values.dtype == torch.bool else values
+    for dim, shift in enumerate(shifts):
+        if shift:
+            whole, rest = divmod(values.shape[dim], 1 << shift)
+            parts = [values.narrow(dim, 0, whole << shift).unflatten(dim, (whole, 1 << shift))]
+            parts += [values.narrow(dim, whole << shift, rest).unsqueeze(dim)] if rest else []
+            values = torch.cat([getattr(part, reduction)(dim + 1) for part in parts], dim)
+    return values.numpy()

@@ -1,0 +1,93 @@
+"""Which tiles of the attention matrix hold work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = 128
+
+
+def tile_count(tokens: int) -> int:
+    return -(-tokens // TILE)
+
+
+def counting(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges `start, start + 1, ...` of the given lengths, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """Runs of key tiles, `start <= column < stop`, sorted by row and column.
+
+    A row is one tile of queries, counted through `shape`: batch, heads and query tiles, where the
+    first two are 1 unless the mask reads them. A run is full if its every pair is visible, and
+    partial otherwise; tiles in no run are empty.
+    """
+
+    shape: tuple[int, int, int, int]
+    row: np.ndarray
+    start: np.ndarray
+    stop: np.ndarray
+    full: np.ndarray
+
+    @staticmethod
+    def merged(shape: tuple[int, int, int, int], *runs: np.ndarray) -> Tiles:
+        """From (row, start, stop, full) in any order, joining runs that touch."""
+        order = np.argsort(runs[0] * shape[3] + runs[1], kind="stable")
+        row, start, stop, full = (column[order] for column in runs)
+        first = np.ones(len(row) + 1, dtype=bool)
+        first[1:-1] = (row[1:] != row[:-1]) | (start[1:] != stop[:-1]) | (full[1:] != full[:-1])
+        begins, ends = first[:-1], first[1:]
+        return Tiles(shape, row[begins], start[begins], stop[ends], full[begins])
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+    @cached_property
+    def count(self) -> int:
+        return int((self.stop - self.start).sum())
+
+    @cached_property
+    def partial_count(self) -> int:
+        return int((self.stop - self.start)[~self.full].sum())
+
+    def listed(self, full: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The row and column of each full, or each partial, tile."""
+        chosen = self.full == full
+        lengths = (self.stop - self.start)[chosen]
+        return np.repeat(self.row[chosen], lengths), counting(self.start[chosen], lengths)
+
+    def dense(self) -> np.ndarray:
+        """`shape`-sized: 0 for an empty tile, 1 for a partial one, 2 for a full one."""
+        steps = np.zeros((self.rows, self.shape[3] + 1), dtype=np.int8)
+        kind = 1 + self.full.astype(np.int8)
+        steps[self.row, self.start] += kind
+        steps[self.row, self.stop] -= kind
+        return steps.cumsum(1, dtype=np.int8)[:, :-1].reshape(self.shape)
+
+    def flex_tables(self, transposed: bool) -> list[Tensor]:
+        """FlexAttention's (counts, indices) of the partial tiles, then of the full ones."""
+        batch, heads, q_tiles, k_tiles = self.shape
+        lines = k_tiles if transposed else q_tiles
+        lists = [self.listed(full) for full in (False, True)]
+        if transposed:
+            lists = [(row // q_tiles * k_tiles + column, row % q_tiles) for row, column in lists]
+            orders = [np.argsort(line, kind="stable") for line, _ in lists]
+            lists = [(line[o], tile[o]) for (line, tile), o in zip(lists, orders, strict=True)]
+        counts = [np.bincount(line, minlength=batch * heads * lines) for line, _ in lists]
+        # Torch 2.11 reads both tables with one stride, and a width of 1 would be compiled in.
+        width = max(2, *(int(count.max()) for count in counts))
+        tables = []
+        for (line, tile), count in zip(lists, counts, strict=True):
+            indices = np.zeros((len(count), width), dtype=np.int32)
+            indices[line, counting(np.zeros_like(count), count)] = tile
+            tables.append(torch.from_numpy(count.astype(np.int32)).view(batch, heads, lines))
+            tables.append(torch.from_numpy(indices).view(batch, heads, lines, width))
+        return tables

@@ -1,0 +1,53 @@
+"""Run flex_attention's real Triton kernels without a GPU, under Triton's interpreter.
+
+That checks their logic and our tile tables, not their speed. The patches last for the process, so
+call `flex_device` only in one started by `tests.ranks.launch` with `env=ENVIRONMENT`.
+"""
+
+import functools
+import importlib
+import inspect
+
+import torch
+
+ENVIRONMENT = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+
+
+@functools.cache
+def flex_device():
+    """The device on which `backend="flex"` now trains."""
+    if torch.cuda.is_available():
+        return "cuda"
+    from torch.utils import _triton
+
+    _triton.has_triton = lambda *_, **__: True
+    _triton.triton_hash_with_backend = lambda: "interpreted"
+    from torch._inductor import config
+
+    config.cpu_backend, config.compile_threads = "triton", 1
+    _send_cpu_tensors_to_the_triton_template()
+    _let_interpreted_scalars_index()
+    return "cpu"
+
+
+def _send_cpu_tensors_to_the_triton_template():
+    importlib.import_module("torch._inductor.lowering")
+    module = importlib.import_module("torch._inductor.kernel.flex.flex_attention")
+    head, test, tail = inspect.getsource(module.flex_attention).partition(
+        'query.get_device().type == "cpu"'
+    )
+    assert test, "torch's lowering no longer picks its C++ kernel this way"
+    exec(head + "False" + tail, vars(module))
+
+
+def _let_interpreted_scalars_index():
+    """Recent NumPy refuses int() of a one-element array, which the interpreter's loops rely on."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch

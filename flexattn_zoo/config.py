@@ -1,0 +1,259 @@
+"""A model's attention as data: an expression, a mapping, or a YAML or JSON file."""
+
+import difflib
+import hashlib
+import importlib
+import importlib.util
+import json
+import math
+import os
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from flexattn_zoo.backends import NAMES
+from flexattn_zoo.parallel.projections import Overlap
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.text import parse
+
+__all__ = ["Config", "ModelShape", "load_config"]
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_CHOICES = {
+    "backend": ("auto", *NAMES),
+    "layout": ("zigzag", "contiguous", "balanced"),
+    "exchange": ("needed", "all_gather", "heads"),
+}
+_FLAGS = ("allow_future", "compile")
+_KEYS = ("variant", "imports", *_CHOICES, *_FLAGS, "overlap", "model")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The published model that a config describes. Benchmarks read it; hosts have their own."""
+
+    name: str | None = None
+    source: str | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    v_head_dim: int | None = None
+    layers: int | None = None
+    scale: float | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """What `load_config` returns. A `layout` or `exchange` of None leaves it to the host."""
+
+    variants: tuple[Variant, ...]
+    backend: str = "auto"
+    layout: str | None = None
+    exchange: str | None = None
+    allow_future: bool = False
+    compile: bool = False
+    overlap: Overlap | None = None
+    model: ModelShape | None = None
+
+    def variant_for(self, layer_index: int) -> Variant:
+        """The variant of a layer, counted from 0: `variants` repeats over the layers."""
+        return self.variants[layer_index % len(self.variants)]
+
+    def refuse(self, *keys: str, host: str) -> None:
+        """Raise if the config sets any of `keys`, which `host` cannot honour."""
+        for field in fields(self):
+            if field.name in keys and getattr(self, field.name) != field.default:
+                raise ValueError(f"{host} cannot honour the config key {field.name!r}; remove it")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Config":
+        return self  # hosts copy their specs, and variants may hold tensors that must stay shared
+
+
+ConfigSource = Config | Variant | str | os.PathLike[str] | Mapping[str, Any] | list[Variant | str]
+
+
+def load_config(source: ConfigSource) -> Config:
+    """Read a variant, an expression, a list of either, a mapping, or a YAML or JSON file's path.
+
+    The key `imports` runs the Python files that it names. Nothing else is evaluated.
+    """
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_file(source)):
+        path = Path(source).expanduser()
+        try:
+            return _from_mapping(_read(path), path.parent)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from error.__cause__
+    return _from_mapping(source if isinstance(source, Mapping) else {"variant": source}, Path())
+
+
+def _names_a_file(text: str) -> bool:
+    return text.lower().endswith(_SUFFIXES) or ("(" not in text and os.path.isfile(text))
+
+
+def _from_mapping(settings: Mapping[str, Any], folder: Path) -> Config:
+    for key in settings:
+        _require_known(key, _KEYS, "key")
+    if settings.get("variant") is None:
+        raise ValueError("the key 'variant' is missing or empty; write, say, `variant: causal()`")
+    options = {key: settings[key] for key in (*_CHOICES, *_FLAGS) if key in settings}
+    for key, value in options.items():
+        if key in _CHOICES:
+            _require_known(value, _CHOICES[key], key)
+        elif not isinstance(value, bool):
+            raise ValueError(f"{key} must be true or false, without quotes, not {value!r}")
+    overlap, model = Overlap.parse(settings.get("overlap")), _model_shape(settings.get("model"))
+    for name in _as_list(settings.get("imports") or []):
+        _import(name, folder)
+    return Config(_variants(settings["variant"]), **options, overlap=overlap, model=model)
+
+
+def _require_known(name: Any, known: Collection[str], kind: str) -> None:
+    if isinstance(name, str) and name in known:
+        return
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    raise ValueError(f"unknown {kind} {name!r}; {hint}The choices are {', '.join(known)}.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _variants(value: Any) -> tuple[Variant, ...]:
+    entries = _as_list(value)
+    if not entries:
+        raise ValueError("variant is an empty list; give at least one expression")
+    for entry in entries:
+        if not isinstance(entry, Variant | str):
+            raise ValueError(
+                "variant must be an expression such as 'sliding_window(1024) & alibi()', or a "
+                f"list of them, not {entry!r}"
+            )
+        if len(entries) > 1 and isinstance(entry, str) and entry.count("(") > entry.count(")"):
+            raise ValueError(
+                f"variant entry {entry!r} is cut short. Inside [...], YAML splits at every comma: "
+                "quote the expression, or give each its own '- ' line"
+            )
+    return tuple(parse(entry) if isinstance(entry, str) else entry for entry in entries)
+
+
+def _model_shape(settings: Any) -> ModelShape | None:
+    if settings is None:
+        return None
+    names = [field.name for field in fields(ModelShape)]
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"model must be a mapping of {', '.join(names)}, not {settings!r}")
+    shape = dict(settings)
+    for key, value in settings.items():
+        _require_known(key, names, "model key")
+        if key in ("name", "source"):
+            if not isinstance(value, str):
+                raise ValueError(f"model.{key} must be text, not {value!r}; put it in quotes")
+        elif key == "scale":
+            shape[key] = _positive_number(value)
+        elif type(value) is not int or value < 1:
+            raise ValueError(f"model.{key} must be a positive integer, not {value!r}")
+    return ModelShape(**shape)
+
+
+def _positive_number(value: Any) -> float:
+    try:
+        number = float(str(value))  # YAML reads 1e-2 as text
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ValueError(f"model.scale must be a positive number, not {value!r}")
+    return number
+
+
+def _import(name: Any, folder: Path) -> None:
+    """Run a file, found beside the config, or import a module; each once in a process."""
+    if not isinstance(name, str | os.PathLike):
+        raise ValueError(f"imports lists Python files or module names, not {name!r}")
+    if not str(name).endswith(".py"):
+        try:
+            importlib.import_module(str(name))
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise  # the module exists, and one of its own imports does not
+            raise ValueError(
+                f"imports: there is no module {name!r}; a file's name must end in .py"
+            ) from None
+        return
+    path = (folder / Path(name).expanduser()).resolve()
+    if not path.is_file():
+        raise ValueError(f"imports: there is no file {path}; paths start at the config's folder")
+    module_name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if module_name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec and spec.loader
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[module_name]
+        raise
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        content = path.read_bytes()  # both parsers detect a BOM and UTF-16 themselves
+    except OSError as error:
+        raise ValueError(f"cannot read the config: {error.strerror}") from None
+    is_json = path.suffix.lower() == ".json" and content.strip()
+    settings = _parse_json(content) if is_json else _parse_yaml(content)
+    if settings is None:
+        raise ValueError("the file holds no settings; it needs at least `variant: causal()`")
+    if not isinstance(settings, Mapping):
+        raise ValueError(
+            f"expected `key: value` lines such as `variant: causal()`, found {settings!r:.80}"
+        )
+    return settings
+
+
+def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Both parsers would keep the last of two equal keys and say nothing."""
+    mapping = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+def _parse_json(content: bytes) -> Any:
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError:
+        raise ValueError("the file is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        is_comment = error.doc[error.pos : error.pos + 1] in ("/", "#")
+        problem = "JSON has no comments; remove them or use YAML" if is_comment else error.msg
+        raise ValueError(f"line {error.lineno}, column {error.colno}: {problem}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _without_repeats((str(key.value), None) for key, _ in node.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(content: bytes) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        if "'\\t'" in problem:
+            problem = "YAML does not allow a tab here; use spaces"
+        mark = error.problem_mark
+        place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise ValueError(place + problem) from None
+    except yaml.YAMLError:
+        raise ValueError("the file is not UTF-8 or UTF-16 text; save it as UTF-8") from None

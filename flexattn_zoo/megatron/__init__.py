@@ -4,15 +4,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .batch import ShardedBatch, shard_batch
+    from .compile import CompileError, compile_layers
     from .cpu import on_cpu
+    from .spec import build_layer_spec, with_flex_attention
 
 # Loaded on first use, so that `on_cpu()` can be entered before Megatron is imported.
-_HOMES = {"on_cpu": "cpu"}
+_HOMES = {
+    "CompileError": "compile",
+    "ShardedBatch": "batch",
+    "build_layer_spec": "spec",
+    "compile_layers": "compile",
+    "on_cpu": "cpu",
+    "shard_batch": "batch",
+    "with_flex_attention": "spec",
+}
+# For `--spec flexattn_zoo.megatron NAME`. They read $FLEXATTN_ZOO_CONFIG, so `*` leaves them out.
+_READY_SPECS = ("layer_spec", "hybrid_spec")
 
-__all__ = ["on_cpu"]
+__all__ = [
+    "CompileError",
+    "ShardedBatch",
+    "build_layer_spec",
+    "compile_layers",
+    "on_cpu",
+    "shard_batch",
+    "with_flex_attention",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name in _READY_SPECS:
+        value = getattr(import_module(f"{__name__}.spec"), f"ready_{name}")()
+    elif name in _HOMES:
+        value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    globals()[name] = value  # Megatron-Core 0.16 looks a spec up in vars(module)
+    return value

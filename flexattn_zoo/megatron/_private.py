@@ -4,6 +4,7 @@ Megatron is imported inside the functions: `on_cpu` loads this module first.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -26,9 +27,15 @@ def missing_te_patches() -> Iterator[Patch]:
     if not hasattr(moe_utils, "te_general_gemm"):
         yield moe_utils, "te_general_gemm", None
     mla = import_module("megatron.core.transformer.multi_latent_attention")
-    for name in ("TELinear", "QuantizedTensor"):
-        if not isinstance(getattr(mla, name, type), type):
-            yield mla, name, type(name, (), {})
+    inference = import_module("megatron.core.tensor_parallel.inference_layers")
+    for module, name in (
+        (mla, "TELinear"),
+        (mla, "QuantizedTensor"),
+        (inference, "InferenceColumnParallelLinear"),
+        (inference, "InferenceLayerNormColumnParallelLinear"),
+    ):
+        if not isinstance(getattr(module, name, type), type):
+            yield module, name, type(name, (), {})
 
 
 def modules_that_name_cuda() -> list[ModuleType]:
@@ -47,3 +54,28 @@ def modules_that_name_cuda() -> list[ModuleType]:
         "utils",
     )
     return [import_module(f"megatron.core.{name}") for name in names]
+
+
+# A layer's input norm, attention and residual: what stays one graph when the MLP is an MoE.
+ATTENTION_HALF = "_forward_attention"
+# Selective recomputation of the core attention; it calls `.item()`, which does not trace.
+RECOMPUTE_CORE = "_checkpointed_attention_forward"
+# The last step of packed RoPE in `rope_utils`, which receives one row of angles per token.
+ROTATE = "_apply_rotary_pos_emb_bshd"
+
+
+def waits_for_parameters(hook: Any) -> bool:
+    """Whether `hook` is the one that `overlap_param_gather` puts on every module."""
+    return "._make_forward_pre_hook." in getattr(hook, "__qualname__", "")
+
+
+def profiling_stand_ins() -> Iterator[tuple[dict[str, Any], str, Any]]:
+    """Silence the NVTX ranges and telemetry spans inside a layer, which cannot sit in a graph."""
+    yield vars(import_module("megatron.core.utils")), "_nvtx_enabled", False
+    layer = vars(import_module("megatron.core.transformer.transformer_layer"))
+    if "_otel_managed_span" in layer:
+        yield layer, "_otel_managed_span", _no_span
+
+
+def _no_span(*_: Any, **__: Any) -> Any:
+    return nullcontext()

@@ -129,12 +129,16 @@ def whole_names(model):
 
 
 def whole_gradients(model):
-    """This stage's gradients, joined over TP and summed over CP, without a data-parallel wrapper."""
+    """This stage's gradients, joined over TP and summed over CP, with no DDP wrapper."""
     tp_group = parallel_state.get_tensor_model_parallel_group()
     gradients = {}
     for name, parameter in whole_names(model).items():
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
-        dist.all_reduce(grad, group=parallel_state.get_context_parallel_group())
+        if "local_experts" in name:  # it has seen every replica's copy of the batch
+            dist.all_reduce(grad, group=parallel_state.get_expert_data_parallel_group())
+            grad /= parallel_state.get_data_parallel_world_size()
+        else:
+            dist.all_reduce(grad, group=parallel_state.get_context_parallel_group())
         if getattr(parameter, "sequence_parallel", False):
             dist.all_reduce(grad, group=tp_group)
         gradients[name] = joined(grad, parameter)

@@ -1,0 +1,155 @@
+"""Megatron's own attention options: each is folded into the variant, or refused by name."""
+
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.utils import is_layer_window_attention
+from torch import Tensor
+
+import flexattn_zoo as fz
+from flexattn_zoo.config import Config
+
+SINKS = "sinks_logits"  # the key under which `fz.sinks()` declares its logits
+
+_EXCHANGES = {"p2p": "needed", "all_gather": "all_gather", "a2a": "heads"}
+_FP8 = "attention variants run in 16 or 32 bits. FP8 linear layers need no change"
+_REFUSED = {
+    "flash_decode": "it calls FlashAttention directly, and would bypass the variant",
+    "fp8_dot_product_attention": _FP8,
+    "fp8_multi_head_attention": _FP8,
+    "use_kitchen_attention": "it selects another core attention",
+    "batch_invariant_mode": "the variants' kernels do not promise batch-invariant rounding",
+}
+
+
+@fz.mask
+def megatron_window(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, left: int, right: int) -> Tensor:
+    """Megatron's `window_size`: both ends are inclusive, and -1 leaves an end open."""
+    return ((left < 0) | (q - k <= left)) & ((right < 0) | (k - q <= right))
+
+
+def refuse_unsupported(megatron: TransformerConfig, config: Config) -> None:
+    """Raise for an option that would bypass the variant or that no backend can honour."""
+    for name, reason in _REFUSED.items():
+        if getattr(megatron, name, False):
+            raise ValueError(f"Turn off Megatron's {name}: {reason}.")
+    kernel = megatron.attention_backend.name
+    if kernel == "local":
+        raise ValueError(
+            "Set Megatron's attention_backend to auto: with 'local', its builders put the stock "
+            "core attention in the variant's place."
+        )
+    if kernel != "auto" and config.backend != "te":
+        raise ValueError(
+            f"Megatron's attention_backend={kernel} picks one of TransformerEngine's kernels. "
+            "Set it to auto, or set `backend: te` in the attention config."
+        )
+    if _graphs_capture_attention(megatron):
+        raise ValueError(
+            f"Megatron's cuda_graph_impl={megatron.cuda_graph_impl!r} would replay one "
+            "microbatch's attention plan for all others. Limit the graphs' scope to mlp or moe, "
+            "or use `compile: true` in the attention config."
+        )
+    if len(config.variants) > megatron.num_layers:
+        raise ValueError(
+            f"The config's pattern has {len(config.variants)} variants and the model only "
+            f"{megatron.num_layers} layers, so some would never run. Shorten the pattern."
+        )
+
+
+def _graphs_capture_attention(megatron: TransformerConfig) -> bool:
+    if megatron.cuda_graph_impl == "none":
+        return False
+    scopes = getattr(megatron, "cuda_graph_modules", megatron.cuda_graph_scope)
+    return not scopes or any(scope.name in ("attn", "full_iteration") for scope in scopes)
+
+
+def exchange_for(config: Config, cp_comm_type: str | None) -> str:
+    """How keys travel. "p2p" is Megatron's default, so it yields to the config's `exchange`."""
+    if cp_comm_type in (None, "p2p"):
+        return config.exchange or "needed"
+    if cp_comm_type not in _EXCHANGES:
+        raise ValueError(
+            f"Megatron's cp_comm_type={cp_comm_type!r} has no counterpart here; "
+            f"use one of {', '.join(_EXCHANGES)}."
+        )
+    exchange = _EXCHANGES[cp_comm_type]
+    if config.exchange not in (None, exchange):
+        raise ValueError(
+            f"Megatron's cp_comm_type={cp_comm_type!r} means `exchange: {exchange}`, but the "
+            f"attention config says `exchange: {config.exchange}`. Remove one."
+        )
+    return exchange
+
+
+def layout_for(megatron: TransformerConfig, config: Config) -> tuple[str, str]:
+    """The layout that the config asks for, and the one in which Megatron splits its batches."""
+    native = getattr(megatron, "attention_cp_layout", "zigzag")
+    if native != "zigzag" and config.layout not in (None, native):
+        raise ValueError(
+            f"Megatron's attention_cp_layout={native!r} and the attention config's "
+            f"`layout: {config.layout}` disagree. Remove one."
+        )
+    return config.layout or native, native
+
+
+def layer_variant(megatron: TransformerConfig, config: Config, layer_number: int) -> fz.Variant:
+    """A layer's variant with Megatron's window, softcap and sinks, each applied once."""
+    variant = config.variant_for(layer_number - 1)
+    variant = _with_window(variant, megatron, layer_number)
+    variant = _with_softcap(variant, getattr(megatron, "attn_logit_softcapping", None))
+    return _with_sinks(variant, megatron.softmax_type)
+
+
+def _arguments(variant: fz.Variant, name: str, argument: str) -> list[Any]:
+    return [term.arguments[argument] for term in variant.terms() if term.name == name]
+
+
+def _disagreement(option: str, variant: fz.Variant) -> ValueError:
+    return ValueError(
+        f"Megatron's {option} disagrees with the variant {variant}. "
+        "Make them agree, or set it in one place only."
+    )
+
+
+def _with_window(variant: fz.Variant, megatron: TransformerConfig, layer_number: int) -> fz.Variant:
+    if not megatron.window_size:
+        return variant
+    left, right = megatron.window_size
+    sizes = _arguments(variant, "sliding_window", "size")
+    skip = megatron.window_attn_skip_freq
+    if not is_layer_window_attention(megatron.window_size, skip, layer_number):
+        if sizes:
+            option = f"window_attn_skip_freq={skip}, which gives layer {layer_number} no window,"
+            raise _disagreement(option, variant)
+        return variant
+    if sizes:
+        if right != 0 or any(size != left + 1 for size in sizes):
+            option = f"window_size=({left}, {right}), in which (n - 1, 0) is sliding_window(n),"
+            raise _disagreement(option, variant)
+        return variant
+    if left >= 0 and right == 0:
+        return variant & fz.sliding_window(left + 1)
+    return variant & megatron_window(left=left, right=right)
+
+
+def _with_softcap(variant: fz.Variant, cap: float | None) -> fz.Variant:
+    if cap is None:
+        return variant
+    caps = _arguments(variant, "softcap", "cap")
+    if any(own != cap for own in caps):
+        raise _disagreement(f"attn_logit_softcapping={cap}", variant)
+    # First, as in TransformerEngine: biases are added to the capped score.
+    return variant if caps else fz.softcap(cap) & variant
+
+
+def _with_sinks(variant: fz.Variant, softmax_type: str) -> fz.Variant:
+    if softmax_type == "vanilla":
+        return variant
+    if softmax_type not in ("off-by-one", "learnable"):
+        raise ValueError(f"Megatron's softmax_type={softmax_type!r} is not supported.")
+    if not any(term.kind == "sinks" for term in variant.terms()):
+        return variant & fz.sinks()
+    if softmax_type != "learnable" or SINKS not in variant.params():
+        raise _disagreement(f"softmax_type={softmax_type!r}", variant)
+    return variant

@@ -117,8 +117,8 @@ def _require_known(name: Any, known: Collection[str], kind: str) -> None:
     if isinstance(name, str) and name in known:
         return
     nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
-    raise ValueError(f"unknown {kind} {name!r}; {hint}The choices are {', '.join(known)}.")
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
+    raise ValueError(f"unknown {kind} {name!r}{hint} The choices are {', '.join(known)}.")
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -152,6 +152,8 @@ def _model_shape(settings: Any) -> ModelShape | None:
     shape = dict(settings)
     for key, value in settings.items():
         _require_known(key, names, "model key")
+        if value is None:
+            continue
         if key in ("name", "source"):
             if not isinstance(value, str):
                 raise ValueError(f"model.{key} must be text, not {value!r}; put it in quotes")
@@ -252,6 +254,8 @@ def _parse_yaml(content: bytes) -> Any:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
+        elif "\N{NO-BREAK SPACE}".encode() in content:
+            problem += ". The file has a no-break space (U+00A0), which YAML does not take for one"
         mark = error.problem_mark
         place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         raise ValueError(place + problem) from None

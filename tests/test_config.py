@@ -81,6 +81,7 @@ def test_files_load_the_same_however_they_were_saved(tmp_path, name, content):
         ("a.yaml", "# only a comment\n", "holds no settings"),
         ("a.yaml", "variant:\n\t- causal()\n", "line 2, column 1: .*tab.*use spaces"),
         ("a.yaml", "variant:causal()", "expected `key: value`"),
+        ("a.yaml", "variant: causal()\nbackend:\xa0auto\nlayout: zigzag", "no-break space"),
         ("a.yaml", "Variant: causal()", "did you mean 'variant'"),
         ("a.yaml", "variant: causal()\nbackend: TILED", "did you mean 'tiled'"),
         ("a.yaml", "variant: causal()\nvariant: full()", "'variant' is given twice"),
@@ -137,7 +138,9 @@ def test_bad_settings_are_refused_with_the_nearest_match(settings, cause):
 
 
 def test_the_model_section(tmp_path):
-    config = load(tmp_path, "variant: causal()\nmodel: {name: Tiny, heads: 8, scale: 625e-4}")
+    config = load(
+        tmp_path, "variant: causal()\nmodel: {name: Tiny, heads: 8, layers: , scale: 625e-4}"
+    )
     assert config.model == ModelShape(name="Tiny", heads=8, scale=0.0625)
 
 

@@ -220,7 +220,16 @@ def compiler_backend(backend: Any, inductor_options: dict[str, Any]) -> Any:
     function: Any = lookup_backend(backend)
     if backend != "inductor":
         return function
+    import torch._inductor.config
+
+    if unknown := set(inductor_options) - set(torch._inductor.config.get_config_copy()):
+        raise ValueError(f"Inductor has no option {min(unknown)!r}; see torch._inductor.config")
     return functools.partial(function, config_patches=inductor_options)
+
+
+def expect_any_length(tensor: Tensor) -> None:
+    """Spare Dynamo the first graph, for the one length that it happens to see first."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
 
 def strict_compilation(recompile_limit: int) -> Any:
@@ -238,7 +247,7 @@ def compile_failure(error: Exception, function: Any) -> tuple[str, str] | None:
 
     if isinstance(error, exc.FailOnRecompileLimitHit):
         failures = utils.guard_failures.get(function.__code__)
-        return "limit", failures[-1].reason.strip() if failures else "unknown"
+        return "limit", str(failures[-1]).strip() if failures else "unknown"
     if isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError):
         frames = traceback.format_list(getattr(error, "real_stack", None) or [])
         return "break", "".join(frames[-3:]) + str(error).strip().splitlines()[0]

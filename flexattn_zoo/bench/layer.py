@@ -1,0 +1,292 @@
+"""Time a whole Megatron layer: stock, ours and TransformerEngine's, eager and compiled.
+
+    python -m flexattn_zoo.bench.layer --json layer.json
+
+Under torchrun the ranks are one tensor-parallel group, and overlapped projections join in.
+"""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import itertools
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flexattn_zoo import _torch
+
+FORMAT_VERSION = 1
+STOCK = "stock Megatron"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    tokens: int
+    hidden: int
+    heads: int
+    window: int
+    experts: int
+    rounds: int
+    compiler: str
+
+
+@dataclasses.dataclass
+class _Contender:
+    layer: Any
+    graphs: Callable[[], int] = int  # eager code has none
+
+
+def run(settings: Settings) -> dict[str, Any]:
+    """Measure every contender on the same weights and input, in alternating rounds."""
+    ranks = _ranks()
+    with _megatron(ranks) as device:
+        contenders, skipped = _contenders(settings, device)
+        steps = {name: _step(c.layer, settings, device) for name, c in contenders.items()}
+        rows = {name: _first_step(name, step, steps[STOCK]) for name, step in steps.items()}
+        times: dict[str, list[float]] = {name: [] for name in steps}
+        for _, name in itertools.product(range(settings.rounds + 1), steps):
+            times[name].append(_seconds(steps[name], device))
+        for name, row in rows.items():
+            row["step_seconds"] = times[name][1:]  # the first round warms up
+            row["median_seconds"] = statistics.median(row["step_seconds"])
+            row["peak_bytes"] = _peak_bytes(steps[name], device)
+            row["graphs"] = contenders[name].graphs()
+            row["speedup"] = rows[STOCK]["median_seconds"] / row["median_seconds"]
+            row["memory_ratio"] = row["peak_bytes"] / rows[STOCK]["peak_bytes"]
+    return {
+        "format_version": FORMAT_VERSION,
+        "benchmark": "layer",
+        "settings": dataclasses.asdict(settings) | {"ranks": ranks, "dtype": str(_dtype(device))},
+        "hardware": _hardware(device),
+        "versions": _versions(),
+        "results": list(rows.values()),
+        "skipped": skipped,
+    }
+
+
+def check(settings: Settings) -> None:
+    ranks = _ranks()
+    if importlib.util.find_spec("megatron") is None:
+        raise ValueError("The layer benchmark needs Megatron: pip install 'flexattn-zoo[megatron]'")
+    if settings.hidden % (2 * settings.heads):
+        raise ValueError(f"--hidden {settings.hidden} is not {settings.heads} heads of even size")
+    if settings.heads % ranks or settings.tokens % ranks:
+        raise ValueError(f"--heads and --tokens must be multiples of the {ranks} ranks")
+    if settings.experts == 1:
+        raise ValueError("Each token goes to two experts: pass --experts 2 or more, or 0 for none")
+    if settings.compiler not in torch.compiler.list_backends(exclude_tags=()):
+        raise ValueError(f"torch.compile has no backend {settings.compiler!r}; try inductor")
+
+
+def _ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def _megatron(ranks: int) -> Iterator[torch.device]:
+    from flexattn_zoo.megatron import on_cpu
+
+    with ExitStack() as stack:
+        if torch.cuda.is_available():
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+            torch.cuda.set_device(device)
+        else:
+            device = torch.device("cpu")
+            stack.enter_context(on_cpu())
+        from megatron.core import parallel_state, tensor_parallel
+
+        alone: Any = {} if ranks > 1 else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
+        stack.callback(dist.destroy_process_group)
+        parallel_state.initialize_model_parallel(ranks)
+        stack.callback(parallel_state.destroy_model_parallel)
+        tensor_parallel.model_parallel_cuda_manual_seed(0)
+        yield device
+
+
+def _contenders(
+    settings: Settings, device: torch.device
+) -> tuple[dict[str, _Contender], dict[str, str]]:
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+
+    from flexattn_zoo.megatron import compile_layers, with_flex_attention
+
+    kind = {"num_experts": settings.experts or None, "moe_grouped_gemm": False}
+    local = specs.get_gpt_layer_local_spec(normalization="RMSNorm", **kind)
+    has_te = device.type == "cuda" and specs.HAVE_TE
+    te = specs.get_gpt_layer_with_transformer_engine_spec(**kind) if has_te else None
+    if (
+        te and dist.get_world_size() > 1
+    ):  # Megatron refuses torch's norms under sequence parallelism
+        from megatron.core.extensions.transformer_engine import TENorm
+
+        local.submodules.input_layernorm = local.submodules.pre_mlp_layernorm = TENorm
+    stock = _build(local, settings, device)
+
+    def like_stock(spec: Any) -> Any:
+        layer = _build(spec, settings, device)
+        _copy_weights(stock, layer)
+        return layer
+
+    def ours(compiled: bool, **options: Any) -> _Contender:
+        config = {"variant": f"sliding_window({settings.window})", **options}
+        layer = like_stock(with_flex_attention(local, config))
+        if not compiled:
+            return _Contender(layer)
+        shared = compile_layers(layer, backend=settings.compiler)
+        return _Contender(layer, lambda: shared.graphs)
+
+    contenders = {STOCK: _Contender(stock), "ours eager": ours(False), "ours compiled": ours(True)}
+    if dist.get_world_size() > 1:
+        contenders["ours compiled, overlapped"] = ours(True, overlap={"mlp": True})
+    if not has_te:
+        reason = "not installed" if device.type == "cuda" else "TransformerEngine needs a GPU"
+        return contenders, {"TE eager": reason, "TE compiled": reason}
+    contenders["TE eager"] = _Contender(like_stock(te))
+    contenders["TE compiled"] = _with_plain_compile(like_stock(te), settings.compiler)
+    return contenders, {}
+
+
+def _with_plain_compile(layer: Any, compiler: str) -> _Contender:
+    """torch.compile as a user would apply it, graph breaks and all."""
+    graphs, backend = [], _torch.compiler_backend(compiler, {})
+
+    def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        graphs.append(graph)
+        return backend(graph, inputs)
+
+    layer.forward = torch.compile(layer.forward, backend=counting)
+    return _Contender(layer, lambda: len(graphs))
+
+
+def _dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def _build(spec: Any, settings: Settings, device: torch.device) -> Any:
+    from megatron.core.transformer import TransformerConfig, build_module
+
+    ranks, on_gpu = dist.get_world_size(), device.type == "cuda"
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=settings.hidden,
+        ffn_hidden_size=-(-settings.hidden // 24) * 64,  # 8/3 of the hidden size, rounded up
+        num_attention_heads=settings.heads,
+        window_size=(settings.window - 1, 0),
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
+        add_bias_linear=False,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        num_moe_experts=settings.experts or None,
+        moe_token_dispatcher_type="alltoall",
+        params_dtype=_dtype(device),
+        bf16=on_gpu,
+        use_cpu_initialization=not on_gpu,
+        tensor_model_parallel_size=ranks,
+        sequence_parallel=ranks > 1,
+    )
+    return build_module(spec, config=config, layer_number=1).to(device, _dtype(device))
+
+
+def _copy_weights(source: Any, target: Any) -> None:
+    """TransformerEngine keeps each norm's weight in the linear that follows it."""
+    weights = dict(source.named_parameters())
+    weights["self_attention.linear_qkv.layer_norm_weight"] = weights["input_layernorm.weight"]
+    weights["mlp.linear_fc1.layer_norm_weight"] = weights["pre_mlp_layernorm.weight"]
+    for name, parameter in target.named_parameters():
+        parameter.detach().copy_(weights[name])
+
+
+def _step(layer: Any, settings: Settings, device: torch.device) -> Callable[[], list[Tensor]]:
+    """One forward and backward pass, which returns the output and the input's gradient."""
+    from megatron.core.models.common.embeddings import RotaryEmbedding
+
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    shape = (2, settings.tokens // dist.get_world_size(), 1, settings.hidden)
+    values, grad = torch.randn(shape, generator=generator).to(device, _dtype(device))
+    angles = RotaryEmbedding(settings.hidden // settings.heads, 1.0)(settings.tokens)
+
+    def step() -> list[Tensor]:
+        x = values.detach().requires_grad_()
+        out, _ = layer(x, attention_mask=None, rotary_pos_emb=angles)
+        out.backward(grad)
+        layer.zero_grad()
+        assert x.grad is not None
+        return [out.detach(), x.grad]
+
+    return step
+
+
+def _first_step(name: str, step: Callable[[], Any], stock: Callable[[], Any]) -> dict[str, Any]:
+    start = time.perf_counter()
+    results = step()
+    seconds = time.perf_counter() - start
+    pairs = zip(results, stock(), strict=True)
+    errors = [(got - want).float().norm() / want.float().norm() for got, want in pairs]
+    return {"name": name, "first_step_seconds": seconds, "error": torch.stack(errors).max().item()}
+
+
+def _seconds(step: Callable[[], Any], device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    dist.barrier()
+    start = now()
+    step()
+    return now() - start
+
+
+def _peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
+    """The most tensor memory that a step holds beyond what exists before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def _hardware(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        return {"device": "cuda", "name": torch.cuda.get_device_name(device)}
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    name = names[0] if names else platform.processor() or platform.machine()
+    return {"device": "cpu", "name": name, "threads": torch.get_num_threads()}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("flexattn-zoo", "torch", "megatron-core", "transformer-engine"):
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+if __name__ == "__main__":
+    import typer
+
+    from .layer_cli import layer
+
+    typer.run(layer)

@@ -1,0 +1,155 @@
+"""Traceable equals of what breaks the graph in a Megatron layer.
+
+They are in place only while a compiled call runs, so the model itself is never changed.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import MethodType
+from typing import Any
+
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.attention import Attention
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from flexattn_zoo import _torch
+
+from . import _private
+from .overlap import userbuffer_overlap
+from .overlap_linear import (
+    forward_owner,
+    is_linear,
+    linear_forward,
+    normalize,
+    unsupported_options,
+)
+
+StandIn = tuple[dict[str, Any], str, Any]  # (namespace, name, value)
+_ABSENT = object()
+
+
+@contextmanager
+def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
+    replaced = []
+    try:
+        for namespace, name, value in stand_ins:
+            replaced.append((namespace, name, namespace.get(name, _ABSENT)))
+            namespace[name] = value
+        yield
+    finally:
+        for namespace, name, value in reversed(replaced):
+            if value is _ABSENT:
+                del namespace[name]
+            else:
+                namespace[name] = value
+
+
+def for_megatron(config: Any) -> Iterator[StandIn]:
+    """Stand-ins for Megatron's functions, and for fused kernels that Inductor fuses anew."""
+    yield vars(tensor_parallel), "checkpoint", _recompute
+    yield vars(tensor_parallel), "CheckpointWithoutOutput", _RecomputedOutput
+    layer = vars(import_module("megatron.core.transformer.transformer_layer"))
+    yield layer, "make_viewless_tensor", _unchanged  # done again outside the graph
+    yield vars(import_module("megatron.core.transformer.attention")), "SplitAlongDim", None
+    yield vars(tensor_parallel.mappings), "get_tensor_model_parallel_group_if_none", _tp_group
+    yield vars(config), "apply_rope_fusion", False
+    yield vars(config), "fused_single_qkv_rope", False
+    yield from _private.profiling_stand_ins()
+
+
+def for_module(module: Any) -> Iterator[StandIn]:
+    own = vars(module)
+    if is_linear(module):
+        yield from ((own, name, value) for name, value in _linear_forward(module).items())
+    elif _is_fused_norm(module):
+        yield own, "forward", MethodType(_normalize, module)
+    elif isinstance(module, Attention):
+        yield own, _private.RECOMPUTE_CORE, MethodType(_recompute_core, module)
+        if no_rope := module.config.no_rope_freq:
+            # The number is read only to index this list; layers with equal entries share a graph.
+            yield own, "layer_number", no_rope.index(no_rope[module.layer_number - 1]) + 1
+
+
+def hoisted_hooks(modules: Iterable[nn.Module]) -> Iterator[StandIn]:
+    """Wait for the distributed optimizer's parameter gathers now, rather than inside the graph."""
+    for module in modules:
+        hooks = vars(module)[_torch.FORWARD_PRE_HOOKS]
+        waits = {key: hook for key, hook in hooks.items() if _private.waits_for_parameters(hook)}
+        if waits:
+            for hook in waits.values():
+                hook(module, ())
+            others = type(hooks)((key, hook) for key, hook in hooks.items() if key not in waits)
+            yield vars(module), _torch.FORWARD_PRE_HOOKS, others
+
+
+def _linear_forward(linear: Any) -> dict[str, Any]:
+    overlap = getattr(linear, "overlap", None)
+    if refused := ", ".join(unsupported_options(linear)):
+        raise ValueError(
+            f"compile_layers conflicts with {refused}: inside the graph each linear is a plain "
+            "matrix product with ordinary gradients."
+        )
+    if overlap and overlap.method == "te":
+        raise ValueError(
+            "compile_layers and overlap.method te conflict: TransformerEngine's LayerNormLinear "
+            "does not trace, so its Userbuffers cannot run in a graph. Use method auto."
+        )
+    if "forward" in vars(linear):
+        return {}  # it has the overlapped one, or the user's own
+    return linear_forward(linear, userbuffer_overlap(linear))
+
+
+def _is_fused_norm(module: nn.Module) -> bool:
+    """TransformerEngine's two, or Apex's."""
+    kind = type(module)
+    if kind.__module__.startswith("transformer_engine."):
+        return kind.__name__ in ("LayerNorm", "RMSNorm")
+    return forward_owner(module) == "FusedLayerNorm"
+
+
+def _normalize(norm: Any, x: Tensor) -> Tensor:
+    bias = getattr(norm, "bias", None)
+    return normalize(norm, "RMSNorm" if bias is None else "LayerNorm", x, norm.weight, bias)
+
+
+def _tp_group(group: Any, is_expert: bool = False) -> Any:
+    """Megatron's own also warns, on rank 0, about Megatron's calls without a group."""
+    if group is not None:
+        return group
+    if is_expert:
+        return parallel_state.get_expert_tensor_parallel_group()
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def _unchanged(inp: Tensor, requires_grad: bool, keep_graph: bool) -> Tensor:
+    return inp
+
+
+def _recompute(function: Callable[..., Any], distribute_saved_activations: bool, *args: Any) -> Any:
+    """Torch's checkpoint, which the compiler honours within the one graph."""
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+class _RecomputedOutput:
+    """Under the compiler a checkpoint's output is recomputed too, with no hook to register."""
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+    def discard_output_and_register_recompute(self, _: Tensor) -> None: ...
+
+    def checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False)
+
+
+def _recompute_core(
+    attention: Any,
+    *inputs: Any,
+    core_attention_extra_kwargs: dict[str, Any] | None = None,
+    **options: Any,
+) -> Tensor:
+    options = {**options, **(core_attention_extra_kwargs or {})}
+    if getattr(attention.core_attention, "tracks_logits", False):
+        # A checkpoint may not update QK clipping's maximum; the fused core keeps no scores anyway.
+        return attention.core_attention(*inputs, **options)
+    return checkpoint(attention.core_attention, *inputs, use_reentrant=False, **options)

@@ -1,0 +1,303 @@
+"""Compiled layers equal eager ones, in the number of graphs that the docs promise."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
+
+from flexattn_zoo import _torch, megatron
+from tests.megatron.remote import Lazy, on_ranks
+
+harness, runs = Lazy("tests.megatron.harness"), Lazy("tests.megatron.runs")
+
+VARIANT = "sliding_window(9) & alibi() & sinks()"
+LLAMA = {"normalization": "RMSNorm", "gated_linear_unit": True, "activation_func": F.silu}
+FUSIONS = {"bias_activation_fusion": True, "bias_dropout_fusion": True}
+DROPOUT = {"attention_dropout": 0.2, "hidden_dropout": 0.2}
+SP = {"sequence_parallel": True}
+FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+DOCUMENTS = ([0, 8, 32], [0, 4, 12, 16, 32], [0, 32])
+
+
+def selective(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
+
+
+class Recorder:
+    """A backend that keeps the graphs it is given, so the count is not the library's own."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def holding(self, word):
+        return sum(word in graph.print_readable(print_output=False) for graph in self.graphs)
+
+
+def plain(model):
+    return [runs.planned_split(model, harness.make_tokens(2, 32, seed)) for seed in range(2)]
+
+
+def planned_documents(model):
+    tokens = harness.make_tokens(1, 32)
+    return [runs.planned_split(model, tokens, cu_seqlens=torch.tensor(b)) for b in DOCUMENTS]
+
+
+def megatron_documents(model):
+    return [runs.megatron_split(model, harness.make_tokens(1, 32), b) for b in DOCUMENTS]
+
+
+def compare(passes, layout=None, attention=VARIANT, backend=None, **options):
+    """Run `passes` eagerly and compiled, from the same random state, and return the graphs."""
+    recorder = Recorder()
+    model = runs.ours(attention, layout, **options)
+    harness.tensor_parallel.model_parallel_cuda_manual_seed(0)
+    expected, keys = passes(model), list(model.state_dict())
+    model.zero_grad()
+    harness.tensor_parallel.model_parallel_cuda_manual_seed(0)
+    compiled = megatron.compile_layers(model, backend=backend or recorder)
+    for got, want in zip(passes(model), expected, strict=True):
+        runs.assert_same(got, want)
+    assert list(model.state_dict()) == keys
+    assert backend or compiled.graphs == len(recorder.graphs)
+    return compiled if backend else recorder
+
+
+DENSE = {
+    "tp": (plain, {"tp": 2}, {"add_bias_linear": True, **FUSIONS, **DROPOUT}),
+    "sp, one KV head": (megatron_documents, {"tp": 2}, {**SP, **LLAMA, "num_query_groups": 1}),
+    "cp": (planned_documents, {"cp": 2}, {**LLAMA, **FUSIONS, "qk_clip": True}),
+    "cp, Megatron's packing": (megatron_documents, {"cp": 2}, {}),
+    "pp": (planned_documents, {"pp": 2}, {"num_layers": 4, "deallocate_pipeline_outputs": True}),
+    "latent": (planned_documents, {"cp": 2}, {"multi_latent_attention": True, "rope_type": "yarn"}),
+    "latent, sp": (megatron_documents, {"tp": 2}, {"multi_latent_attention": True, **SP}),
+    "selective": (plain, {"tp": 2}, {**SP, **DROPOUT, **selective("core_attn", "mlp")}),
+}
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("name", DENSE)
+def test_dense_layers_share_one_graph_whatever_the_documents(name):
+    passes, layout, options = DENSE[name]
+    recorder = compare(passes, layout, **options)
+    assert len(recorder.graphs) == 1
+    assert recorder.holding("activation_checkpoint") == (name == "selective")
+
+
+@on_ranks(4)
+def test_overlapped_projections_and_context_parallelism_compile_whole():
+    attention = {"variant": VARIANT, "overlap": {"method": "chunked"}}
+    recorder = compare(planned_documents, {"tp": 2, "cp": 2}, attention, **SP)
+    assert len(recorder.graphs) == recorder.holding("'chunked'") == 1
+
+
+@on_ranks(2)
+def test_through_inductor():
+    attention = {"variant": VARIANT, "overlap": True}
+    options = {**SP, **LLAMA, **DROPOUT, "num_query_groups": 1}
+    assert compare(planned_documents, {"tp": 2}, attention, "inductor", **options).graphs == 1
+
+
+@on_ranks(2)
+def test_full_recomputation_adds_only_the_graph_without_gradients():
+    assert len(compare(planned_documents, {"cp": 2}, **FULL, **DROPOUT).graphs) == 2
+
+
+@on_ranks(1)
+def test_only_layers_that_differ_have_graphs_of_their_own():
+    assert len(compare(plain, num_layers=4, no_rope_freq=[0, 1, 0, 1]).graphs) == 2
+
+
+@on_ranks(1)
+def test_a_recomputed_norm_stays_in_the_graph():
+    tokens, recorder = harness.make_tokens(2, 16), Recorder()
+    expected = runs.whole(runs.ours(VARIANT), tokens)  # Megatron's own needs TransformerEngine
+    model = runs.ours(VARIANT, **selective("layernorm"))
+    megatron.compile_layers(model, backend=recorder)
+    runs.assert_same(runs.whole(model, tokens), expected)
+    assert len(recorder.graphs) == recorder.holding("activation_checkpoint") == 1
+
+
+@on_ranks(1)
+def test_lengths_cost_one_more_graph_in_all():
+    def passes(model):
+        return [runs.whole(model, harness.make_tokens(1, length)) for length in (16, 24, 131, 7)]
+
+    assert len(compare(passes).graphs) == 2
+
+
+@on_ranks(2)
+def test_moe_layers_keep_attention_whole():
+    options = {"num_moe_experts": 4, "moe_shared_expert_intermediate_size": 32, **LLAMA}
+    recorder = compare(planned_documents, {"ep": 2}, moe_aux_loss_coeff=0.1, **options)
+    first = recorder.graphs[0].print_readable(print_output=False)
+    assert all(part in first for part in ("input_layernorm", "linear_qkv", "linear_proj"))
+    assert recorder.holding("linear_qkv") == recorder.holding("ops.flexattn_zoo.att") == 1
+    assert len(recorder.graphs) == 4  # attention, the MLP's norm, the shared expert, any expert
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("inside", [False, True])
+def test_fsdp2_hooks_stay_outside_the_graphs(inside):
+    tokens, recorder = harness.make_tokens(2, 16), Recorder()
+    expected = runs.whole(runs.ours(VARIANT), tokens)
+    model = runs.ours(VARIANT)
+    mesh = dist.device_mesh.DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for layer in model.decoder.layers:
+        for module in (layer.self_attention, layer.mlp, layer) if inside else (layer,):
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    megatron.compile_layers(model, backend=recorder)
+    logits = model(tokens, None, None)
+    (logits * runs.weights(tokens)).sum().backward()
+    gradients = {name: p.grad.full_tensor() for name, p in model.named_parameters()}
+    runs.assert_same(runs.Result(logits.detach(), gradients), expected)
+    assert len(recorder.graphs) == (3 if inside else 1)  # norms, attention and MLP apart
+    assert recorder.holding("linear_qkv") == 1
+
+
+@on_ranks(2)
+def test_training_waits_for_the_distributed_optimizers_parameter_gathers():
+    """Megatron turns these hooks on after the first step, when the graph already exists."""
+    from megatron.core import distributed, optimizer
+
+    def train(compiled):
+        model, recorder = runs.ours(VARIANT), Recorder()
+        overlaps = {"overlap_param_gather": True, "use_distributed_optimizer": True}
+        ddp = distributed.DistributedDataParallelConfig(
+            overlap_grad_reduce=True, bucket_size=4096, **overlaps
+        )
+        model = distributed.DistributedDataParallel(model.config, ddp, model)
+        settings = optimizer.OptimizerConfig(lr=0.05, adam_eps=1.0, clip_grad=0, **overlaps)
+        adam = optimizer.get_megatron_optimizer(settings, [model])
+        if compiled:
+            megatron.compile_layers([model], backend=recorder)
+        model.disable_forward_pre_hook(param_sync=False)
+        for step in range(3):
+            tokens = harness.make_tokens(2, 16, seed=2 * step + dist.get_rank())
+            model.zero_grad_buffer()
+            logits = model(tokens, None, None)
+            (logits * runs.weights(tokens)).sum().backward()
+            model.finish_grad_sync()
+            adam.step()
+            if step == 0:
+                model.enable_forward_pre_hook()
+        return runs.Result(logits.detach(), {}), len(recorder.graphs)
+
+    (expected, _), (got, graphs) = train(False), train(True)
+    runs.assert_same(got, expected)
+    assert graphs == 1
+
+
+@on_ranks(1)
+def test_a_break_or_the_limit_is_an_error_that_names_the_place():
+    model, tokens = runs.ours(VARIANT), harness.make_tokens(2, 16)
+    megatron.compile_layers(model, backend="eager", max_graphs=2)
+    model(tokens, None, None)
+
+    def talkative(module, inputs, output):
+        print("a hook added after tracing")
+
+    hook = model.decoder.layers[1].mlp.register_forward_hook(talkative)
+    place = r"(?s)decoder.layers.1 does not compile whole.*test_compile.py.*in talkative"
+    with pytest.raises(megatron.CompileError, match=place):
+        model(tokens, None, None)
+    hook.remove()
+    assert "forward" not in vars(model.decoder.layers[1].mlp.linear_fc1)
+    assert runs.cores(model)[1].prepared is None
+
+    model.eval()(tokens, None, None)
+    limit = r"decoder.layers.0 needs more than max_graphs=2.*grad_mode"
+    with pytest.raises(megatron.CompileError, match=limit), torch.no_grad():
+        model(tokens, None, None)
+
+
+@on_ranks(1)
+def test_the_stock_core_is_named_as_the_cause():
+    model = runs.stock()
+    megatron.compile_layers(model, backend="eager")
+    with pytest.raises(megatron.CompileError, match="build it with with_flex_attention"):
+        model(harness.make_tokens(1, 8), None, torch.zeros(1, 1, 8, 8, dtype=torch.bool))
+
+
+@on_ranks(1)
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("gradient_accumulation_fusion", True),
+        ("fp8", "hybrid"),
+        ("cpu_offloading", True),
+        ("cuda_graph_impl", "local"),
+        ("fine_grained_activation_offloading", True),
+    ],
+)
+def test_what_a_graph_cannot_honour_is_refused(field, value):
+    model = runs.ours(VARIANT)
+    setattr(model.config, field, value)
+    with pytest.raises(ValueError, match=f"compile_layers conflicts with {field}"):
+        megatron.compile_layers(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@on_ranks(1)
+def test_bad_arguments():
+    model = runs.ours(VARIANT)
+    with pytest.raises(ValueError, match="holds no Megatron TransformerLayer"):
+        megatron.compile_layers(torch.nn.Linear(2, 2))
+    with pytest.raises(ValueError, match="max_graphs must be a positive integer"):
+        megatron.compile_layers(model, max_graphs=0)
+    with pytest.raises(ValueError, match="options are Inductor's"):
+        megatron.compile_layers(model, backend="eager", options={"max_autotune": True})
+    with pytest.raises(ValueError, match="max_autotun"):
+        megatron.compile_layers(model, options={"max_autotun": True})
+    model.decoder.layers[0].forward = lambda **_: None
+    with pytest.raises(ValueError, match="was replaced on the instance"):
+        megatron.compile_layers(model)
+
+
+@on_ranks(1)
+def test_the_config_key_compiles_layers_as_they_are_built():
+    tokens, recorder = harness.make_tokens(2, 16), Recorder()
+    expected = runs.whole(runs.ours(VARIANT), tokens)
+    with mock.patch.object(_torch, "compiler_backend", return_value=recorder):
+        model = runs.ours({"variant": VARIANT, "compile": True})
+    runs.assert_same(runs.whole(model, tokens), expected)
+    assert len(recorder.graphs) == 1
+
+
+@on_ranks(1)
+def test_decoding_with_a_cache_runs_eagerly():
+    from megatron.core.inference.contexts import StaticInferenceContext
+
+    model, tokens = runs.ours("sliding_window(9)").eval(), harness.make_tokens(1, 12)
+    with torch.no_grad():
+        expected = model(tokens, None, None)[:, -1]
+        compiled = megatron.compile_layers(model, backend="eager")
+        cache = {"inference_context": StaticInferenceContext(1, 12), "runtime_gather_output": True}
+        model(tokens[:, :11], None, None, **cache)
+        cache["inference_context"].sequence_len_offset = 11
+        torch.testing.assert_close(model(tokens[:, 11:], None, None, **cache)[:, -1], expected)
+    assert compiled.graphs == 0
+
+
+@on_ranks(1)
+def test_a_users_autograd_function_keeps_its_gradient():
+    """Torch 2.11 alone would return zeros here: the output is an intermediate by another name."""
+
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            doubled = 2 * x
+            return doubled.contiguous()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    assert len(compare(plain, num_layers=1, activation_func=Doubled.apply).graphs) == 1

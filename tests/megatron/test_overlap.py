@@ -1,0 +1,275 @@
+"""The overlapped projections equal Megatron's own, and really transfer during their products."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flexattn_zoo.parallel import projections
+from flexattn_zoo.parallel.projections import Overlap
+from tests.ranks import launch
+
+OPTIONS = {
+    "default": True,
+    "bulk": {"method": "chunked", "bulk": True},
+    "blocking": {"all_gather": False, "reduce_scatter": False, "reduce_scatter_dgrad": False}
+    | {"bulk": False},
+}
+MODELS = {
+    "attention": ({}, True),
+    "mlp and biases": ({"add_bias_linear": True}, {"mlp": True}),
+    "bulk": ({"num_query_groups": 2}, {"bulk": True}),
+    "latent": ({"multi_latent_attention": True}, True),
+}
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"reduce_scatter_dgrad": True, "bulk": True}, "reduce_scatter_dgrad and overlap.bulk"),
+        ({"all_gater": True}, "did you mean 'all_gather'"),
+        ({"ub_overlap_rs": True}, "did you mean 'reduce_scatter'"),
+        ({7: True}, "no option 7"),
+        ({"method": "ring"}, "choose from auto, chunked"),
+        ({"all_gather": "no"}, "all_gather must be true or false"),
+        ({"all_gather": None}, "all_gather must be true or false"),
+        ({"bulk": 1}, "bulk must be true or false"),
+        ("chunked", "true, false or a mapping"),
+    ],
+)
+def test_bad_options_are_named(value, message):
+    with pytest.raises(ValueError, match=message):
+        Overlap.parse(value)
+
+
+def test_options_choose_the_schedule():
+    assert Overlap.parse(False) is Overlap.parse(None) is None
+    assert Overlap.parse(True) == Overlap.parse({}) == Overlap()
+    assert Overlap("chunked").schedule("column") == ("chunked", "chunked")
+    assert Overlap("chunked", bulk=True).schedule("column") == ("chunked", "bulk")
+    assert Overlap(reduce_scatter_dgrad=False).schedule("column") == ("auto", "bulk")
+    assert Overlap(all_gather=False).schedule("row") == ("auto", "blocking")
+    assert Overlap(reduce_scatter=False).schedule("row") == ("blocking", "auto")
+
+
+@functools.cache
+def group_of(size):
+    return dist.new_subgroups(size)[0]
+
+
+def errors_against_one_process(size, options, device="cpu", frozen=False):
+    """The largest error of each side's output and gradients, against an unsplit linear."""
+    group, overlap = group_of(size), Overlap.parse(options)
+    torch.manual_seed(0)
+    x, weight, grad = (
+        torch.randn(shape, dtype=torch.float64).to(device)
+        for shape in ((12, 3, 8), (16, 8), (12, 3, 16))
+    )
+    out = x.requires_grad_() @ weight.requires_grad_().T
+    whole = (out, *torch.autograd.grad(out, (x, weight), grad))
+
+    def mine(tensor, dim):
+        return tensor.detach().chunk(size, dim)[group.rank()]
+
+    errors = []
+    for side, (out_dim, x_dim, weight_dim) in {"column": (2, 0, 0), "row": (0, 2, 1)}.items():
+        leaves = (
+            mine(x, x_dim).requires_grad_(),
+            mine(weight, weight_dim).requires_grad_(not frozen),
+        )
+        out = projections.linear(*leaves, side, group.group_name, overlap.schedule(side))
+        got = (out, *torch.autograd.grad(out, leaves[: 2 - frozen], mine(grad, out_dim)))
+        for have, want, dim in zip(got, whole, (out_dim, x_dim, weight_dim), strict=False):
+            errors.append((have - mine(want, dim)).abs().max().item())
+    return errors
+
+
+def errors_of_async_tp_calls():
+    """Torch's operators have no CPU kernel, but ship a plain form that defines their meaning."""
+    from torch.distributed import _symmetric_memory as ops
+
+    library = torch.library.Library("symm_mem", "IMPL")
+    library.impl("fused_all_gather_matmul", ops._fused_all_gather_matmul_fallback, "CPU")
+    library.impl("fused_matmul_reduce_scatter", ops._fused_matmul_reduce_scatter_fallback, "CPU")
+    with mock.patch.object(projections, "_async_tp_obstacle", return_value=None):
+        errors = errors_against_one_process(4, {"method": "async_tp"})
+    library._destroy()
+    return errors
+
+
+def checked_operator():
+    for side in ("column", "row"):
+        x, weight = torch.randn(4, 2, 8).requires_grad_(), torch.randn(6, 8).requires_grad_()
+        arguments = (x, weight, side, group_of(2).group_name, "chunked", "chunked")
+        torch.library.opcheck(torch.ops.flexattn_zoo.parallel_linear, arguments)
+
+
+def dtypes_under_autocast():
+    x, weight = torch.randn(4, 2, 8).requires_grad_(), torch.randn(6, 8).requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = projections.linear(x, weight, "row", group_of(2).group_name, ("auto", "auto"))
+    out.sum().backward()
+    return out.dtype, weight.grad.dtype
+
+
+class Events(TorchDispatchMode):
+    """Logs, in order, each transfer that starts `(`, each product `x` and each wait `)`."""
+
+    def __init__(self):
+        super().__init__()
+        self.log = ""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "flexattn_zoo":  # look inside the operator
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
+        if func.namespace == "c10d":
+            self.log += "("
+        elif func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.matmul):
+            self.log += "x"
+        return func(*args, **(kwargs or {}))
+
+
+def order_of_events(options):
+    group, overlap, logs = group_of(4), Overlap.parse(options), {}
+    real_wait = dist.Work.wait
+
+    def wait(work, *args):
+        events.log += ")"
+        return real_wait(work, *args)
+
+    for side in ("column", "row"):
+        x, weight = torch.randn(8, 1, 4).requires_grad_(), torch.randn(4, 4).requires_grad_()
+        with mock.patch.object(dist.Work, "wait", wait), Events() as events:
+            out = projections.linear(x, weight, side, group.group_name, overlap.schedule(side))
+            events.log += " "
+            out.sum().backward()
+        logs[side] = events.log
+    return logs
+
+
+def model_errors(tp, settings, overlap):
+    from flexattn_zoo.megatron import with_flex_attention
+    from tests.megatron import harness
+
+    harness.set_up(tp=tp)
+    config = harness.make_config(sequence_parallel=True, **settings)
+    results, keys = [], []
+    for extra in ({}, {"overlap": overlap}):
+        spec = with_flex_attention(harness.stock_spec(config), {"variant": "causal()", **extra})
+        model = harness.make_model(config, spec)
+        with torch.profiler.profile() as profile:
+            logits = model(harness.make_tokens(2, 16), None, None)
+        logits.square().mean().backward()
+        results.append({"logits": logits.detach(), **harness.whole_gradients(model)})
+        sharded = model.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})
+        keys.append((list(model.state_dict()), {k: v.key for k, v in sharded.items()}))
+    torch.testing.assert_close(results[1], results[0])
+    assert keys[0] == keys[1]
+    return sum(event.name == "flexattn_zoo::parallel_linear" for event in profile.events())
+
+
+def refusal(settings, overlap, tp=2):
+    from flexattn_zoo.megatron.overlap import with_overlap
+    from tests.megatron import harness
+
+    harness.set_up(tp=tp)
+    config = harness.make_config(**{"sequence_parallel": tp > 1, **settings})
+    try:
+        model = harness.make_model(config, with_overlap(harness.stock_spec(config), overlap))
+        model(harness.make_tokens(1, 8), None, torch.zeros(1, 1, 8, 8, dtype=torch.bool))
+    except ValueError as error:
+        return str(error)
+
+
+REFUSALS = {
+    "overlap and sequence_parallel=False conflict": ({"sequence_parallel": False}, True),
+    "overlap.method te and the spec's RowParallelLinear conflict": ({}, {"method": "te"}),
+    "overlap conflicts with gradient_accumulation": ({"gradient_accumulation_fusion": True}, True),
+    "no kernels for cpu tensors. Use chunked or auto": ({}, {"method": "async_tp"}),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    cases = {
+        (size, name): (errors_against_one_process, size, options)
+        for size in (2, 4)
+        for name, options in OPTIONS.items()
+    }
+    cases |= {("events", name): (order_of_events, options) for name, options in OPTIONS.items()}
+    cases |= {
+        "frozen": (errors_against_one_process, 2, True, "cpu", True),
+        "async_tp": (errors_of_async_tp_calls,),
+        "opcheck": (checked_operator,),
+        "autocast": (dtypes_under_autocast,),
+        "alone": (refusal, {}, True, 1),
+    }
+    cases |= {message: (refusal, *arguments) for message, arguments in REFUSALS.items()}
+    cases |= {(name, tp): (model_errors, tp, *MODELS[name]) for name in MODELS for tp in (2, 4)}
+    return launch(4, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*((n, name) for n in (2, 4) for name in OPTIONS), "frozen"])
+def test_equals_an_unsplit_linear(outcomes, case):
+    for errors in outcomes[case]:
+        assert len(errors) == (4 if case == "frozen" else 6)
+        assert max(errors) < 1e-13
+
+
+@pytest.mark.slow
+def test_async_tp_operators_get_the_right_arguments(outcomes):
+    assert all(max(errors) < 1e-13 for errors in outcomes["async_tp"])
+
+
+@pytest.mark.slow
+def test_operator_passes_opcheck_and_follows_autocast(outcomes):
+    outcomes["opcheck"]
+    assert outcomes["autocast"] == [(torch.bfloat16, torch.float32)] * 4
+
+
+@pytest.mark.slow
+def test_a_transfer_is_in_flight_during_each_product(outcomes):
+    step = "((x))"  # a receive and a send start, a product runs, and only then both are awaited
+    gather, scatter = 3 * step + "x", "x" + 3 * step
+    expected = {
+        "default": {"column": f"{gather} ({scatter})x", "row": f"{scatter} {gather}x"},
+        "bulk": {"column": f"{gather} (x()x)", "row": f"{scatter} {gather}x"},
+        "blocking": {"column": "()x ()x()x", "row": "x() ()xx"},
+    }
+    for name, logs in expected.items():
+        assert outcomes["events", name] == [logs] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize(
+    ("name", "per_layer"), [("attention", 2), ("mlp and biases", 4), ("bulk", 2), ("latent", 3)]
+)
+def test_model_equals_megatrons_linears_with_the_same_keys(outcomes, name, per_layer, tp):
+    assert outcomes[name, tp] == [2 * per_layer] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("message", REFUSALS)
+def test_conflicts_name_both_sides(outcomes, message):
+    assert all(message in error for error in outcomes[message])
+
+
+@pytest.mark.slow
+def test_the_same_config_runs_without_tensor_parallelism(outcomes):
+    assert outcomes["alone"] == [None] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_equals_an_unsplit_linear_on_gpus():
+    options = {**OPTIONS, "chunked": {"method": "chunked"}}  # by default, async_tp where it runs
+    cases = {name: (errors_against_one_process, 2, o, "cuda") for name, o in options.items()}
+    results = launch(2, cases, backend="nccl")
+    assert all(max(errors) < 1e-13 for name in cases for errors in results[name])

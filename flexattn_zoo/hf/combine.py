@@ -1,0 +1,119 @@
+"""Join a variant with what the model asks for itself."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo.hf.masks import ModelMask
+from flexattn_zoo.variants import catalog
+from flexattn_zoo.variants.algebra import Term, Variant
+from flexattn_zoo.variants.annotations import PerToken
+from flexattn_zoo.variants.definition import Definition
+from flexattn_zoo.variants.registry import in_catalog
+
+SINKS = "sinks_logits"
+_ANY_HEAD = {"full", "causal", "sliding_window", "softcap"}
+_RELATIVE = _ANY_HEAD | {"alibi", "sinks"}
+
+# Usable like any mask, but kept out of the registry.
+_mask = functools.partial(Definition, kind="mask")
+
+
+@_mask
+def model_window(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, behind: int) -> Tensor:
+    return q - k <= behind
+
+
+@_mask
+def model_lookahead(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, ahead: int) -> Tensor:
+    return k - q <= ahead
+
+
+@_mask
+def model_chunks(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, size: int) -> Tensor:
+    return q // size == k // size
+
+
+@_mask
+def no_padding(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, real: PerToken) -> Tensor:
+    return real[b, k]
+
+
+def joined(parts: Iterable[Variant]) -> Variant:
+    return functools.reduce(operator.and_, parts)
+
+
+def _named(variant: Variant, name: str) -> list[Term]:
+    return [term for term in variant.terms() if term.name == name and in_catalog(term.definition)]
+
+
+def _only(variant: Variant, names: set[str]) -> bool:
+    return all(term.name in names and in_catalog(term.definition) for term in variant.terms())
+
+
+def is_relative(variant: Variant) -> bool:
+    """Whether it is known to read distances only, so that the first key may count as 0."""
+    return _only(variant, _RELATIVE)
+
+
+def is_same_for_all_heads(variant: Variant) -> bool:
+    return _only(variant, _ANY_HEAD)
+
+
+def with_softcap(variant: Variant, cap: float | None) -> Variant:
+    if cap is None:
+        return variant
+    own = _named(variant, "softcap")
+    if any(term.arguments["cap"] != cap for term in own):
+        raise ValueError(
+            f"the model caps its scores at {cap}, and the variant is {variant}; make them agree, "
+            "or set the model's attn_logit_softcapping to None when you load it"
+        )
+    return variant if own else catalog.softcap(float(cap)) & variant
+
+
+def with_sinks(variant: Variant) -> Variant:
+    """For a model with sinks of its own, which are then passed as the parameter `SINKS`."""
+    own = [term for term in variant.terms() if term.kind == "sinks"]
+    if own and SINKS not in variant.params():
+        raise ValueError(
+            f"the model has sinks of its own, and {own[0]} gives others; write sinks() or leave "
+            "it out"
+        )
+    return variant if own else variant & catalog.sinks()
+
+
+def model_limits(variant: Variant, mask: ModelMask) -> list[Variant]:
+    """The model's window or chunks, where they hide anything."""
+    limits = []
+    if mask.behind is not None:
+        for term in _named(variant, "sliding_window"):
+            size = term.arguments["size"]
+            if isinstance(size, int) and size > mask.behind + 1:
+                raise ValueError(
+                    f"this layer has a window of {mask.behind + 1} keys of its own, which would "
+                    f"cut {term} short; narrow that, or widen the model's sliding_window when you "
+                    "load it"
+                )
+        if mask.behind < mask.end - 1:
+            limits.append(model_window(behind=mask.behind))
+    if mask.ahead is not None and mask.ahead < mask.end - 1:
+        limits.append(model_lookahead(ahead=mask.ahead))
+    if mask.chunk is not None and mask.chunk < mask.end:
+        limits.append(model_chunks(size=mask.chunk))
+    return limits
+
+
+def dense_terms(mask: Tensor) -> list[Variant]:
+    """A 4-D mask: boolean, or added to the scores with a very low number for "hidden"."""
+    if not mask.is_floating_point():
+        return [catalog.dense_mask(mask.bool())]
+    allowed = mask > torch.finfo(mask.dtype).min / 2
+    values = mask.masked_fill(~allowed, 0)
+    is_bias = mask.requires_grad or values.any()
+    return [catalog.dense_mask(allowed), *([catalog.bias(values)] if is_bias else [])]

@@ -1,0 +1,91 @@
+"""Find a model's attention layers and hand them over."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from flexattn_zoo.config import ConfigSource, load_config
+from flexattn_zoo.hf.layer import FlexLayer
+from flexattn_zoo.hf.masks import describe_mask
+
+IMPLEMENTATION = "flexattn_zoo"
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def with_flex_attention(model: Model, config: ConfigSource) -> Model:
+    """Make `model` attend by a variant, in place, and return it.
+
+    `config` is a variant, an expression, a list of either that repeats over the layers, a mapping
+    or a YAML file's path. The variant replaces the causal mask; the model's padding, window,
+    softcap, sinks and dropout still apply. `model(..., flex_data={...})` supplies its data.
+
+    Call it again to change the variant, or `model.set_attn_implementation("sdpa")` to go back.
+    """
+    transformers = _transformers()
+    settings = load_config(config)
+    settings.refuse("layout", "exchange", "overlap", "compile", host="a transformers model")
+    text_config = _text_config(model, transformers)
+    found = [m for m in model.modules() if _uses_interface(m, text_config)]
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} computes attention itself rather than through transformers' "
+            "AttentionInterface, so it cannot be given a variant"
+        )
+    indices = [getattr(module, "layer_idx", None) for module in found]
+    layers = [i for i in indices if i is not None] if None not in indices else range(len(found))
+    if len(settings.variants) > max(layers) + 1:
+        raise ValueError(
+            f"the config lists {len(settings.variants)} variants, but the model has only "
+            f"{max(layers) + 1} layers"
+        )
+    replacements = [FlexLayer(settings, i, module) for i, module in zip(layers, found, strict=True)]
+    transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
+    transformers.AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    for module, replacement in zip(found, replacements, strict=True):
+        module.flex_attention = replacement
+    # The dictionary form leaves the configs of other towers as they are.
+    text_config._attn_implementation = {"": IMPLEMENTATION}
+    return model
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "flexattn_zoo.hf needs transformers: pip install 'flexattn-zoo[hf]'", name=error.name
+        ) from error
+    return transformers
+
+
+def _text_config(model: Any, transformers: Any) -> Any:
+    if not isinstance(getattr(model, "config", None), transformers.PreTrainedConfig):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    for config in (model.config, model.config.get_text_config()):
+        flags = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers")
+        if any(getattr(config, flag, None) for flag in flags):
+            raise ValueError(
+                f"{type(model).__name__} has cross-attention, and one variant cannot describe both "
+                "that and self-attention; use a decoder-only or an encoder-only model"
+            )
+    return config
+
+
+def _uses_interface(module: nn.Module, config: Any) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    looks_it_up = code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+    return looks_it_up and getattr(module, "config", None) is config
+
+
+def _attend(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    layer = getattr(module, "flex_attention", None)
+    if not isinstance(layer, FlexLayer):
+        raise ValueError(
+            f"this {type(module).__name__} has no variant. Call with_flex_attention on its model, "
+            "or, if that only shares its config object with another, give it a copy of its own"
+        )
+    return layer(*args, **kwargs), None

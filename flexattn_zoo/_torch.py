@@ -86,7 +86,7 @@ def compile_apart(function: Callable[..., Any], key: object) -> Callable[..., An
 
     def call(*tensors: Tensor) -> Any:
         limits = {"recompile_limit": 64, "accumulated_recompile_limit": 1024}
-        with torch._dynamo.config.patch(limits, suppress_errors=False), torch.no_grad():
+        with torch._dynamo.config.patch(**limits, suppress_errors=False), torch.no_grad():
             return compiled(*tensors)
 
     return call

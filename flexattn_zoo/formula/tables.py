@@ -40,6 +40,10 @@ class Table:
         low, high = torch.aminmax(self.value.detach())
         return float(low), float(high)
 
+    @functools.cached_property
+    def as_vector(self) -> Table:
+        return Table(self.value.reshape(1))
+
     def sources(self) -> list[Tensor]:
         """The user's tensors that a live table derives from."""
         if self.recipe is None:

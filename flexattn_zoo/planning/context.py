@@ -99,6 +99,13 @@ class Context:
         offset = torch.tensor(0) if self.q_offset is None else self.q_offset
         return offset.view(-1, 1) + torch.arange(self.q_len)
 
+    def span(self, packed: bool) -> int:
+        """A bound on every position and every distance, within a document if `packed`."""
+        if packed and self.boundaries is not None:
+            return max(1, int((self.boundaries.end - self.boundaries.start).max()))
+        positions = self.q_positions()
+        return max(self.kv_len, int(positions.max()) + 1) - min(0, int(positions.min()))
+
     @functools.cached_property
     def _moves(self) -> dict[Expr, Expr]:
         moves = {QUERY_ROW: Q}

@@ -54,6 +54,11 @@ class Planned:
         copies = {n: table(n.static.value.detach().clone()) for n in is_constant}
         return replace(traced, expr=substitute(traced.expr, copies))
 
+    @property
+    def sees_future(self) -> bool:
+        future = self.mask.expr & self.context.localised(Q < K)
+        return Mask(future, self.context.shape).tiles.count > 0
+
     def sources(self) -> list[Tensor]:
         """The captured tensors that need gradients."""
         found = [v for v in self.context.data.values() if isinstance(v, Tensor)]
@@ -154,8 +159,7 @@ class Plan:
     @property
     def sees_future(self) -> bool:
         """Whether any query may see a later key."""
-        mask, future = self.planned.mask, self.planned.context.localised(Q < K)
-        return Mask(mask.expr & future, self.planned.context.shape).tiles.count > 0
+        return self.planned.sees_future
 
     @property
     def block_mask(self) -> BlockMask:

@@ -91,3 +91,12 @@ class Tiles:
             tables.append(torch.from_numpy(count.astype(np.int32)).view(batch, heads, lines))
             tables.append(torch.from_numpy(indices).view(batch, heads, lines, width))
         return tables
+
+
+def covered(
+    shape: tuple[int, int], row: np.ndarray, start: np.ndarray, stop: np.ndarray
+) -> np.ndarray:
+    """Which cells of `shape` lie in any of the runs, which may overlap."""
+    size = shape[0] * (shape[1] + 1)
+    begun, ended = (np.bincount(row * (shape[1] + 1) + at, minlength=size) for at in (start, stop))
+    return (begun - ended).reshape(shape[0], -1).cumsum(1)[:, :-1] > 0

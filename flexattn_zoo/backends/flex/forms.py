@@ -9,7 +9,17 @@ from typing import Any
 import torch
 
 from flexattn_zoo.formula.evaluate import Formula
-from flexattn_zoo.formula.expr import Expr, Q, lookup, rewrite, scalar, substitute, table, walk
+from flexattn_zoo.formula.expr import (
+    Expr,
+    Q,
+    lookup,
+    number,
+    rewrite,
+    scalar,
+    substitute,
+    table,
+    walk,
+)
 from flexattn_zoo.formula.tables import Table
 
 
@@ -31,6 +41,13 @@ def with_varying_numbers_as_inputs(root: Expr) -> Expr:
             seen[at] = None
             inputs[node] = scalar(node.static, node.dtype)
     return substitute(root, inputs)
+
+
+def with_scalars_as_lookups(root: Expr) -> Expr:
+    """Inductor may hand a 0-dim tensor to a kernel by value, which flex's templates cannot take."""
+    scalars = [n for n in walk(root) if n.op == "table" and not n.static.value.ndim]
+    first = number(0, torch.int64)
+    return substitute(root, {n: lookup(table(n.static.as_vector), first) for n in scalars})
 
 
 def with_one_lookup_per_learned_table(

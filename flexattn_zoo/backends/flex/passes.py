@@ -90,7 +90,8 @@ def _body(signature: Signature, tensors: Sequence[Tensor]) -> Any:
 
 def _mask_formula(mask: Mask) -> Formula:
     def make() -> Formula:
-        return Formula(in_int32(forms.with_varying_numbers_as_inputs(mask.expr), mask.shape))
+        general = forms.with_varying_numbers_as_inputs(mask.expr)
+        return Formula(in_int32(forms.with_scalars_as_lookups(general), mask.shape))
 
     return mask.memo("flex formula", make)
 
@@ -108,6 +109,7 @@ def _call(
     """The kernel's results, and the original of each learned table in the order of those."""
     shape, device = (*q.shape[:3], k.shape[2]), q.device
     change = forms.with_varying_numbers_as_inputs(problem.score or SCORE)
+    change = forms.with_scalars_as_lookups(change)
     learned = problem.learned if saved else frozenset()
     change, originals = forms.with_one_lookup_per_learned_table(change, learned, shape)
     score = Formula(in_int32(with_dtype(change, torch.float64, torch.float32), shape))

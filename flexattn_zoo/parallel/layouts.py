@@ -1,0 +1,87 @@
+"""Which rank holds which tokens."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from flexattn_zoo.planning.documents import Boundaries, integers
+
+LAYOUTS = ("balanced", "zigzag", "contiguous")
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    positions: Tensor  # [ranks, slots]; -1 is padding
+
+    @staticmethod
+    def from_owners(owners: np.ndarray, world_size: int) -> Layout:
+        """Each rank holds its tokens in order, then padding up to the longest shard."""
+        counts = np.bincount(owners, minlength=world_size)
+        positions = np.full((world_size, counts.max()), -1)
+        positions[np.arange(counts.max()) < counts[:, None]] = np.argsort(owners, kind="stable")
+        return Layout(torch.from_numpy(positions))
+
+    @staticmethod
+    def given(positions: Tensor, seq_len: int, world_size: int) -> Layout:
+        positions = integers("layout", positions).clone(memory_format=torch.contiguous_format)
+        held = positions[positions != -1].sort().values
+        is_table = positions.ndim == 2 and len(positions) == world_size
+        if not is_table or not torch.equal(held, torch.arange(seq_len)):
+            raise ValueError(
+                f"a layout given as a tensor must be [{world_size}, slots] and hold each position "
+                f"below {seq_len} once, with -1 for padding; got shape {list(positions.shape)}"
+            )
+        return Layout(positions)
+
+    @property
+    def world_size(self) -> int:
+        return self.positions.shape[0]
+
+    @property
+    def slots(self) -> int:
+        return self.positions.shape[1]
+
+    @cached_property
+    def digest(self) -> tuple[int, bytes]:
+        return self.slots, hashlib.sha1(self.positions.numpy().data, usedforsecurity=False).digest()
+
+    def tokens(self, rank: int) -> Tensor:
+        """The rank's positions, without the padding."""
+        return self.positions[rank][self.positions[rank] >= 0]
+
+    def filled(self, rank: int) -> Tensor | None:
+        """The rank's slots that hold a token; None if all do."""
+        real = self.positions[rank] >= 0
+        return None if real.all() else real.nonzero()[:, 0]
+
+    @cached_property
+    def slot_of(self) -> Tensor:
+        """Where each position lies in the ranks' shards put end to end."""
+        flat = self.positions.flatten()
+        return flat.argsort()[int((flat < 0).sum()) :]
+
+    def shard(self, x: Tensor, rank: int, dim: int, fill: float = 0) -> Tensor:
+        positions = self.positions[rank].to(x.device)
+        part = x.index_select(dim, positions.clamp(min=0))
+        if self.filled(rank) is None:
+            return part
+        return part.index_fill(dim, (positions < 0).nonzero()[:, 0], fill)
+
+
+def contiguous(seq_len: int, world_size: int) -> Layout:
+    return Layout.from_owners(np.arange(seq_len) * world_size // seq_len, world_size)
+
+
+def zigzag(seq_len: int, world_size: int, documents: Boundaries | None = None) -> Layout:
+    """Megatron's: of 2 x ranks equal chunks, rank r holds the r-th from each end."""
+    start, end = (0, seq_len)
+    if documents is not None:
+        start, end = documents.start[0].numpy(), documents.end[0].numpy()  # type: ignore[assignment]
+    chunk = (np.arange(seq_len) - start) * (2 * world_size) // (end - start)
+    return Layout.from_owners(np.minimum(chunk, 2 * world_size - 1 - chunk), world_size)

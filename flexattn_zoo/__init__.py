@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "explaining": ("Explanation", "explain"),
     "functional": ("attention",),
     "module": ("Attention",),
     "planning.plan": ("Plan", "plan"),
+    "plots": ("plot",),
     "formula.trace": ("TraceError",),
     "variants.algebra": ("Variant",),
+    "variants.catalog.grids": ("tile_order",),
     "variants.definition": ("from_flex", "mask", "score"),
     "variants.params": ("param",),
     "variants.text": ("parse",),
@@ -24,14 +27,18 @@ _SUBPACKAGES = ("backends", "parallel")
 if TYPE_CHECKING:
     from flexattn_zoo import backends as backends
     from flexattn_zoo import parallel as parallel
+    from flexattn_zoo.explaining import Explanation as Explanation
+    from flexattn_zoo.explaining import explain as explain
     from flexattn_zoo.formula.trace import TraceError as TraceError
     from flexattn_zoo.functional import attention as attention
     from flexattn_zoo.module import Attention as Attention
     from flexattn_zoo.planning.plan import Plan as Plan
     from flexattn_zoo.planning.plan import plan as plan
+    from flexattn_zoo.plots import plot as plot
     from flexattn_zoo.variants.algebra import Variant as Variant
     from flexattn_zoo.variants.annotations import *  # noqa: F403
     from flexattn_zoo.variants.catalog import *  # noqa: F403
+    from flexattn_zoo.variants.catalog.grids import tile_order as tile_order
     from flexattn_zoo.variants.definition import from_flex as from_flex
     from flexattn_zoo.variants.definition import mask as mask
     from flexattn_zoo.variants.definition import score as score

@@ -49,6 +49,7 @@ ROW = Layout(("row",), "[batch, ...]")
 DOCUMENT = Layout(("document",), "[documents, ...]")
 POSITION = Layout((), "any shape")
 LENGTH = Layout((), "a number")
+SPAN = Layout((), "a size")
 
 PerToken = Annotated[Tensor, TOKEN]
 PerQuery = Annotated[Tensor, QUERY]
@@ -58,6 +59,8 @@ PerRow = Annotated[Tensor, ROW]
 PerDocument = Annotated[Tensor, DOCUMENT]
 PerPosition = Annotated[Tensor, POSITION]
 SequenceLength = Annotated[Tensor, LENGTH]
+# Exceeds every position and distance. Unlike the length, `int` can read it inside documents(...).
+Span = Annotated[Tensor, SPAN]
 
 Positive = Annotated[int, Must(lambda n: n > 0, "positive")]
 NonNegative = Annotated[int, Must(lambda n: n >= 0, "zero or more")]

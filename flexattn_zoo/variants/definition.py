@@ -17,7 +17,7 @@ from torch import Tensor
 
 from flexattn_zoo.variants import registry
 from flexattn_zoo.variants.algebra import Term, Variant
-from flexattn_zoo.variants.annotations import LENGTH, Layout, Must
+from flexattn_zoo.variants.annotations import LENGTH, SPAN, Layout, Must
 from flexattn_zoo.variants.params import Param
 
 INDICES = {
@@ -42,7 +42,7 @@ class Parameter:
     @property
     def is_data(self) -> bool:
         """Whether `data=` supplies it when no argument does."""
-        filled_in = self.name == "num_heads" or self.layout is LENGTH
+        filled_in = self.name == "num_heads" or self.layout in (LENGTH, SPAN)
         return self.default is inspect.Parameter.empty and not filled_in
 
     def accept(self, value: Any, owner: str) -> Any:

@@ -110,7 +110,17 @@ def has_triton(device: torch.device) -> bool:
     from torch._inductor import config
     from torch.utils import _triton
 
+    if device.type == "cuda" and not torch.cuda.is_available():  # only `stand_in` gets here
+        return _triton.has_triton_package()
     return config.cpu_backend == "triton" if device.type == "cpu" else _triton.has_triton()
+
+
+def stand_in(shape: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
+    """A tensor without memory, on a device that may be absent, to ask backends about."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode():
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
 # flex_attention's two operators. Its public function ties backward to the forward's own output,

@@ -1,0 +1,247 @@
+"""`fz.explain`: what a variant will cost, worked out with no GPU and no process group."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo import _torch, parallel
+from flexattn_zoo.backends import choice
+from flexattn_zoo.backends.arguments import DTYPES, checked_call
+from flexattn_zoo.backends.job import Job, Options
+from flexattn_zoo.parallel.layouts import LAYOUTS
+from flexattn_zoo.planning.binding import Binding, bind, refuse_unread, split
+from flexattn_zoo.planning.context import QOffset, whole_number
+from flexattn_zoo.planning.plan import planning_context
+from flexattn_zoo.planning.tiles import TILE
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.text import as_variant
+
+__all__ = ["Explanation", "explain"]
+
+WIDTH = 100
+
+
+class Device(NamedTuple):
+    """`refusals` has every backend: why it cannot run the variant exactly, or None."""
+
+    backend: str | None  # what `auto` takes: the first of `tried` that can run
+    tried: tuple[str, ...]
+    refusals: dict[str, str | None]
+    is_present: bool
+
+
+class Cost(NamedTuple):
+    imbalance: float  # the busiest rank's tiles over the mean
+    bytes_received: list[int]  # by each rank, in one layer's forward pass
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `fz.explain` found. It prints as a report.
+
+    Counts cover the whole batch and all heads. `wasted` is the share of the pairs in the visited
+    tiles that the mask hides; for moba, whose tiles depend on q and k, it and the tiles are None.
+    """
+
+    text: str
+    setting: str
+    pairs: int
+    density: float
+    full_tiles: int | None
+    partial_tiles: int | None
+    wasted: float | None
+    regrouped: bool
+    devices: dict[str, Device]
+    layouts: dict[str, Cost]  # under the exchange "needed"; empty on one rank
+    exchanges: dict[str, int]  # the most bytes that a rank receives under each other exchange
+
+    def __repr__(self) -> str:
+        lines = [self.text, self.setting, "", *self._work()]
+        for name, device in self.devices.items():
+            lines += ["", *_backends(name, device)]
+        return "\n".join(lines + (["", *self._ranks()] if self.layouts else []))
+
+    def _work(self) -> list[str]:
+        lines = [f"density  {_percent(self.density)}: {self.pairs:,} visible pairs"]
+        if self.wasted is None:
+            return [
+                *lines,
+                "tiles    depend on q and k: moba groups queries by their chosen blocks",
+            ]
+        order = ", after regrouping the tokens" if self.regrouped else ""
+        return [
+            *lines,
+            f"tiles    {self.full_tiles:,} full and {self.partial_tiles:,} partial, of "
+            f"{TILE} x {TILE}{order}",
+            f"wasted   {_percent(self.wasted)} of the work, on hidden pairs in partial tiles",
+        ]
+
+    def _ranks(self) -> list[str]:
+        lines = [
+            "load, and the K and V that a rank receives in one layer's forward pass",
+            f"  {'layout':<11}{'imbalance':>9}{'most':>12}{'mean':>12}  of an all-gather",
+        ]
+        for name, (imbalance, received) in self.layouts.items():
+            mean = sum(received) / len(received)
+            sizes = f"{_size(max(received)):>12}{_size(mean):>12}"
+            share = mean / self.exchanges["all_gather"]
+            lines.append(f"  {name:<11}{imbalance:>9.2f}{sizes}{share:>18.2f}")
+        others = (f"{_size(size)} with {name!r}" for name, size in self.exchanges.items())
+        lines.append(f"  That is with exchange='needed'. It is {' and '.join(others)}.")
+        if self.wasted is None:
+            lines.append("  For moba these count every key that a query could choose.")
+        return lines
+
+
+def _backends(name: str, device: Device) -> list[str]:
+    taken = "finds none that can run it" if device.backend is None else f"takes {device.backend}"
+    absent = "" if device.is_present else " (none here, so by shapes and installed packages alone)"
+    lines = [f"on {name}{absent}", f"  auto {taken}; its order is {', '.join(device.tried)}"]
+    for backend, reason in device.refusals.items():
+        answer = f"  {backend:<10} " + ("yes" if reason is None else f"no: {reason}")
+        lines += textwrap.wrap(answer, WIDTH, subsequent_indent=" " * 17, break_on_hyphens=False)
+    return lines
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or share == 0 else f"{100 * share:.2g}%"
+
+
+def _size(count: float) -> str:
+    power = min(4, max(0, (int(count).bit_length() - 1) // 10))
+    return f"{count / 1024**power:.{int(power > 0)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def explain(
+    variant: Variant | str | Tensor,
+    seq_len: int,
+    world_size: int = 1,
+    *,
+    kv_len: int | None = None,
+    batch: int = 1,
+    heads: int = 8,
+    kv_heads: int | None = None,
+    head_dim: int = 64,
+    v_head_dim: int | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    training: bool = True,
+    dropout_p: float = 0.0,
+    q_offset: QOffset = None,
+    cu_seqlens: Any = None,
+    data: Mapping[str, Any] | None = None,
+) -> Explanation:
+    """A variant's density and waste, each backend's answer, and each layout's cost.
+
+    No attention is run. `training` says whether gradients are needed; `kv_len`, `batch`,
+    `q_offset`, `cu_seqlens` and `data` are as for `fz.plan`.
+    """
+    variant, world_size = as_variant(variant), whole_number("world_size", world_size, 1)
+    seq_len = whole_number("seq_len", seq_len, 1)
+    context = planning_context(seq_len, kv_len, batch, heads, q_offset, cu_seqlens, data, "cpu")
+    if world_size > 1 and context.kv_len != seq_len:
+        raise ValueError("context parallelism needs as many keys as queries; leave kv_len out")
+    if dtype not in DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+    kv_heads = whole_number("kv_heads", heads if kv_heads is None else kv_heads, 1)
+    head_dim = whole_number("head_dim", head_dim, 1)
+    v_head_dim = whole_number("v_head_dim", head_dim if v_head_dim is None else v_head_dim, 1)
+    queries, keys = (-(-tokens // world_size) for tokens in context.shape[2:])
+    shapes = [(batch, heads, queries, head_dim)]
+    shapes += [(batch, kv_heads, keys, dim) for dim in (head_dim, v_head_dim)]
+    options = Options(dropout_p=dropout_p, return_lse=world_size > 1, needs_grad=training)
+    qkv = [torch.empty(shape, dtype=dtype, device="meta") for shape in shapes]
+    checked_call(qkv[0], qkv[1], qkv[2], options, 0, None, None)
+
+    with torch.random.fork_rng(devices=[]):  # asking must not change a seeded run
+        params = {
+            key: p.create(heads).requires_grad_(training) for key, p in variant.params().items()
+        }
+    refuse_unread(variant.data_names(), set(params), context)
+    with torch.set_grad_enabled(training):
+        binding = bind(variant, split(variant), replace(context, params=params))
+        job = replace(Job.of(binding, head_dim, options, 0)[0], is_scattered=world_size > 1)
+        devices = {device: _ask_backends(job, shapes, dtype, device) for device in ("cpu", "cuda")}
+
+    layouts, exchanges = {}, {}
+    if world_size > 1:
+        per_key = batch * kv_heads * (head_dim + v_head_dim) * dtype.itemsize
+        given = {"batch": batch, "heads": heads, "cu_seqlens": cu_seqlens, "data": data}
+        for layout in LAYOUTS:
+            plan = parallel.plan(
+                variant, seq_len, world_size, layout=layout, q_offset=q_offset, **given
+            )
+            layouts[layout] = Cost(plan.imbalance, [n * per_key for n in plan.kv_received])
+        exchanges["all_gather"] = (world_size - 1) * keys * per_key
+        if heads >= world_size:
+            exchanges["heads"] = _traded(shapes, world_size) * dtype.itemsize
+
+    sizes = f"{head_dim}" if head_dim == v_head_dim else f"{head_dim} (V: {v_head_dim})"
+    setting = [
+        f"{seq_len:,} tokens"
+        + ("" if context.kv_len == seq_len else f" on {context.kv_len:,} keys"),
+        *([f"{world_size} ranks"] if world_size > 1 else []),
+        f"batch {batch}",
+        f"{heads}{'' if heads == kv_heads else f' over {kv_heads}'} heads of {sizes}",
+        str(dtype).removeprefix("torch."),
+        "training" if training else "inference",
+        *([f"dropout {dropout_p}"] if dropout_p else []),
+    ]
+    return Explanation(
+        str(variant), ", ".join(setting), *_work(binding, job), devices, layouts, exchanges
+    )
+
+
+def _work(
+    binding: Binding, job: Job
+) -> tuple[int, float, int | None, int | None, float | None, bool]:
+    batch, heads, q_len, kv_len = binding.context.shape
+    every = batch * heads * q_len * kv_len
+    if job.blocks is not None:
+        pairs = _moba_pairs(binding, job) * heads
+        return pairs, pairs / every, None, None, None, False
+    groups = binding.mask.regrouped
+    mask = binding.mask if groups is None else groups.mask
+    pairs, tiles = mask.pairs(batch, heads), mask.tiles
+    repeats = batch * heads // (tiles.shape[0] * tiles.shape[1])
+    visited, partial = tiles.count * repeats, tiles.partial_count * repeats
+    wasted = 1 - pairs / (visited * TILE**2) if visited else 0.0
+    return pairs, pairs / every, visited - partial, partial, wasted, groups is not None
+
+
+def _moba_pairs(binding: Binding, job: Job) -> int:
+    """For one head. Earlier blocks are all whole, so the count does not depend on the choice."""
+    assert binding.moba is not None and job.blocks is not None
+    context, size, blocks = binding.context, binding.moba.block_size, job.blocks
+    positions = context.q_positions().expand(context.batch, -1)
+    start, end = torch.tensor(0), torch.tensor(context.kv_len)
+    if context.boundaries is not None:
+        spans = (context.boundaries.start, context.boundaries.end)
+        start, end = (x.expand(context.batch, -1).gather(1, positions) for x in spans)
+    earlier = (blocks.of_query - blocks.first_of_query).clamp(max=blocks.top_k - 1)
+    return int((((positions - start) % size + 1 + earlier * size) * (positions < end)).sum())
+
+
+def _ask_backends(job: Job, shapes: list[Any], dtype: torch.dtype, device: str) -> Device:
+    q, k, v = (_torch.stand_in(shape, dtype, device) for shape in shapes)
+    refusals = {name: choice.backend(name).refusal(q, k, v, job) for name in choice.NAMES}
+    tried = choice.preferences(q, job)
+    taken = next((name for name in tried if refusals[name] is None), None)
+    return Device(taken, tried, refusals, device == "cpu" or torch.cuda.is_available())
+
+
+def _traded(shapes: list[Any], world_size: int) -> int:
+    """The most numbers that a rank receives under `heads`: q, k and v, and later the output."""
+    (batch, heads, tokens, head_dim), (_, kv_heads, _, _), (*_, v_head_dim) = shapes
+    group, most = heads // kv_heads, 0
+    for rank in range(world_size):
+        first, stop = heads * rank // world_size, heads * (rank + 1) // world_size
+        own, own_kv = stop - first, (stop - 1) // group + 1 - first // group
+        inputs = (world_size - 1) * (own * head_dim + own_kv * (head_dim + v_head_dim))
+        most = max(most, inputs + (heads - own) * v_head_dim)
+    return batch * tokens * most

@@ -1,0 +1,150 @@
+"""`fz.plot`, and the pictures that Jupyter shows."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo import parallel
+from flexattn_zoo.planning.context import QOffset
+from flexattn_zoo.planning.plan import Plan
+from flexattn_zoo.plots.framing import RANK_VIEWS, Selection, check_view, frame, view_of
+from flexattn_zoo.variants.algebra import Variant
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+SIDE = 4.0  # inches
+
+
+@torch.no_grad()
+def plot(
+    subject: Variant | Plan | parallel.Plan | str | Tensor,
+    q_len: int | None = None,
+    kv_len: int | None = None,
+    *,
+    view: str | None = None,
+    ax: Axes | None = None,
+    row: int | None = None,
+    head: int | Sequence[int] | None = None,
+    queries: Selection = None,
+    keys: slice | range | None = None,
+    score: float | None = None,
+    q: Tensor | None = None,
+    k: Tensor | None = None,
+    scale: float | None = None,
+    params: Mapping[str, Tensor] | None = None,
+    batch: int | None = None,
+    heads: int | None = None,
+    q_offset: QOffset = None,
+    cu_seqlens: Any = None,
+    data: Mapping[str, Any] | None = None,
+) -> Axes:
+    """Draw a variant or a plan on `ax`, or on a new figure, and return the axes.
+
+    Args:
+        subject: A variant or its expression, with a length; an `fz.plan`; or an
+            `fz.parallel.plan`, which takes only `view` and `ax`.
+        view: "mask", "tiles", "score" (what the score change adds) or "weights"; for a
+            context-parallel plan "ownership", "load" or "traffic".
+        row: The batch row; the first by default.
+        head: The head; the first by default. "weights" averages over a list of them.
+        queries: A slice to zoom in on, or a list of single queries.
+        keys: A slice to zoom in on.
+        score: The score that the view "score" starts from; 1 by default.
+        q: With `k` and `scale`, as for `fz.attention`: the source of the attention weights.
+        params: Learnable tensors by key; their initial values by default.
+        heads: The model's head count; 8 by default. The other keywords are `fz.plan`'s.
+    """
+    named = {"q_len": q_len, "kv_len": kv_len, "row": row, "queries": queries, "keys": keys}
+    named |= {"q": q, "k": k, "scale": scale, "params": params, "batch": batch, "heads": heads}
+    named |= {"q_offset": q_offset, "cu_seqlens": cu_seqlens, "data": data}
+    given: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    if not isinstance(subject, parallel.Plan):
+        return _on_axes(ax, _matrix_painter(subject, view, head, score, given))
+    for name, value in (given | {"head": head, "score": score}).items():
+        if value is not None:
+            raise ValueError(f"a context-parallel plan is drawn whole, without {name}")
+    from flexattn_zoo.plots import ranks
+
+    painter = ranks.PAINTERS[check_view(view or RANK_VIEWS[0], RANK_VIEWS)]
+    return _on_axes(ax, lambda ax: painter(ax, subject))
+
+
+def _matrix_painter(
+    subject: Any, view: str | None, head: Any, score: float | None, given: dict[str, Any]
+) -> Callable[[Axes], None]:
+    from flexattn_zoo.plots import matrix
+
+    chosen = list(head) if isinstance(head, list | tuple | range) else [0 if head is None else head]
+    if not chosen:
+        raise ValueError("head is an empty list; choose at least one")
+    scene = frame(subject, head=chosen[0], **given)
+    view = view_of(scene, view, isinstance(subject, Plan))
+    if len(chosen) > 1 and view != "weights":
+        raise ValueError(f"the view {view!r} shows one head; only 'weights' averages several")
+    if score is not None and view != "score":
+        raise ValueError(f"score belongs to the view 'score', not to {view!r}")
+    if view == "weights":
+        scenes = [scene.at_head(other) for other in chosen]
+        return lambda ax: matrix.draw_weights(ax, scenes)
+    if view == "score":
+        return lambda ax: matrix.draw_score(ax, scene, 1.0 if score is None else score)
+    draw = matrix.draw_mask if view == "mask" else matrix.draw_tiles
+    return lambda ax: draw(ax, scene)
+
+
+def _on_axes(ax: Axes | None, paint: Callable[[Axes], None]) -> Axes:
+    if ax is not None:
+        paint(ax)
+        return ax
+    from matplotlib import pyplot
+
+    figure, ax = pyplot.subplots(figsize=(SIDE + 0.5, SIDE), layout="constrained")
+    try:
+        paint(ax)
+    except BaseException:
+        pyplot.close(figure)  # or a notebook would show empty axes beside the error
+        raise
+    return ax
+
+
+def side_by_side(count: int, side: float = SIDE) -> list[Axes]:
+    """Axes on a figure that pyplot does not know of, so that no window or backend is involved."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=((side + 0.5) * count, side), layout="constrained")
+    return list(figure.subplots(1, count, squeeze=False)[0])
+
+
+def thumbnail(subject: Variant | Plan | parallel.Plan) -> bytes | None:
+    """A PNG for Jupyter, or None if there is nothing to draw from; the text form remains."""
+    try:
+        if isinstance(subject, parallel.Plan):
+            axes = side_by_side(len(RANK_VIEWS), 3.0)
+            for ax, view in zip(axes, RANK_VIEWS, strict=True):
+                plot(subject, view=view, ax=ax)
+        else:
+            axes = side_by_side(1, 3.0)
+            plot(subject, _telling_length(subject), ax=axes[0])
+        png = io.BytesIO()
+        axes[0].figure.savefig(png, format="png", dpi="figure")  # type: ignore[union-attr]
+    except Exception:  # most often missing data; whatever it is, fz.plot will name it
+        return None
+    return png.getvalue()
+
+
+def _telling_length(subject: Any) -> int | None:
+    """Long enough for the variant's sizes to show: a window of 4,096 looks causal at 256."""
+    if not isinstance(subject, Variant):
+        return None
+    return max(64, 4 * max(_sizes(subject), default=0))
+
+
+def _sizes(variant: Variant) -> Iterator[int]:
+    values = (value for term in variant.terms() for value in term.arguments.values())
+    return (value for value in values if type(value) is int)

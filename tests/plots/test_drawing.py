@@ -1,0 +1,153 @@
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from matplotlib import pyplot
+from matplotlib.colors import to_rgb
+
+import flexattn_zoo as fz
+from flexattn_zoo.plots import matrix, thumbnail
+from tests.oracle import make_qkv
+
+Q, K, _ = make_qkv(32)
+
+
+def color_at(ax, key, query):
+    """What a reader sees there."""
+    ax.figure.canvas.draw()
+    screen = np.asarray(ax.figure.canvas.buffer_rgba())
+    x, y = ax.transData.transform((key, query))
+    return pytest.approx(tuple(screen[len(screen) - 1 - int(y), int(x), :3] / 255), abs=0.02)
+
+
+def test_it_draws_on_the_given_axes_and_returns_them():
+    _, (left, right) = pyplot.subplots(1, 2)
+    assert fz.plot("causal()", 16, ax=right) is right
+    assert right.images and not left.images and len(pyplot.get_fignums()) == 1
+
+
+def test_queries_run_down_at_their_own_positions():
+    ax = fz.plot("sliding_window(3)", 4, 12, q_offset="end")
+    assert ax.get_ylim() == (11.5, 7.5)
+    for key in range(12):
+        assert to_rgb(matrix.BLUE if key in (7, 8, 9) else matrix.HIDDEN) == color_at(ax, key, 9)
+
+
+@pytest.mark.parametrize("travel", [lambda plan: plan, lambda p: pickle.loads(pickle.dumps(p))])
+def test_a_plan_shows_three_kinds_of_tile(travel):
+    ax = fz.plot(travel(fz.plan("sliding_window(300)", 1000)))
+    kinds = {64: matrix.HIDDEN, 200: matrix.ORANGE, 450: matrix.BLUE, 630: matrix.ORANGE}
+    for key, color in kinds.items():
+        assert to_rgb(color) == color_at(ax, key, 520)
+    assert "6 full and 20 partial of 64 tiles" in ax.get_title().replace("\n", " ")
+
+
+def test_a_plan_takes_the_data_that_comes_with_the_call():
+    plan = fz.plan(fz.documents(fz.same_expert()), 4, cu_seqlens=[0, 3, 4])
+    ax = fz.plot(plan, view="mask", data={"expert": torch.tensor([[0, 1, 0, 0]])})
+    want = [[1, 0, 1, 0], [0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1]]
+    assert ax.images[0].get_array().tolist() == want
+
+
+def test_a_thin_window_is_visible_at_a_million_tokens():
+    ax = fz.plot("sliding_window(16)", 1 << 20)
+    assert (ax.images[0].get_array().diagonal() >= matrix.FAINTEST).all()
+
+
+def test_a_change_that_reads_no_position_is_a_curve():
+    scores, changed = fz.plot("softcap(30.0)", 8).lines[1].get_data()
+    np.testing.assert_allclose(changed, 30 * np.tanh(scores / 30))
+    assert scores.max() > 60
+
+
+def test_weights_of_several_heads_are_averaged():
+    want = (Q @ K.mT / 4).softmax(3).mean(1)[0].detach()
+    np.testing.assert_allclose(fz.plot("full()", q=Q, k=K, head=[0, 1]).images[0].get_array(), want)
+
+
+@pytest.mark.parametrize("view", ["mask", "tiles", "score", "weights"])
+def test_a_mask_that_hides_everything_can_be_drawn(view):
+    given = {"q": Q, "k": K} if view == "weights" else {"q_len": 32}
+    ax = fz.plot(~fz.full() & fz.alibi(), view=view, **given)
+    assert to_rgb(matrix.HIDDEN) == color_at(ax, 10, 20)
+
+
+def test_a_title_is_never_read_as_mathematics():
+    @fz.mask
+    def labelled(b, h, q, k, *, label: str):
+        return k <= q
+
+    ax = fz.plot(labelled(r"$\nothing{$"), 8)
+    ax.figure.canvas.draw()
+    assert "nothing{$" in ax.get_title()
+
+
+def test_drawing_leaves_the_random_state_alone():
+    @fz.score
+    def noisy(score, b, h, q, k, *, weight=fz.param(4, torch.nn.init.normal_)):  # noqa: B008
+        return score + weight[k % 4]
+
+    before = torch.get_rng_state()
+    fz.plot(noisy() & fz.moba(4, 2), 16)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_parallel_plan_shows_its_owners_work_and_traffic():
+    plan = fz.parallel.plan("causal()", 1024, 2, layout="zigzag")
+    ax = fz.plot(plan)
+    for query, rank in ((128, 0), (384, 1), (640, 1), (896, 0)):
+        assert to_rgb(f"C{rank}") == color_at(ax, 40, query)
+    assert [bar.get_height() for bar in fz.plot(plan, view="load").patches] == [18, 18]
+    assert fz.plot(plan, view="traffic").images[0].get_array().tolist() == [[0, 512], [256, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        (("causal()",), {}, "needs a length"),
+        (("causal()", 8), {"view": "tile"}, "did you mean 'tiles'"),
+        (("causal()", 8), {"view": "load"}, "fz.parallel.plan"),
+        (("causal()", 8), {"view": "score"}, "no score change"),
+        (("causal()", 8), {"view": "weights"}, "need q= and k="),
+        (("causal()", 8), {"score": 2.0}, "belongs to the view 'score'"),
+        (("causal()", 8), {"scale": 2.0}, "belongs to the view 'weights'"),
+        (("causal()", 8), {"head": 8}, "heads=8"),
+        (("causal()", 8), {"head": [0, 1]}, "one head"),
+        (("causal()", 8), {"row": 1}, "row must be"),
+        (("causal()", 8), {"queries": slice(8, 9)}, "selects none"),
+        (("causal()", 8), {"queries": [8]}, "queries must be"),
+        (("causal()", 8), {"keys": range(4, 12)}, "within the 8 tokens"),
+        (("causal()", 8), {"data": {"ids": torch.zeros(1, 8)}}, "reads no data 'ids'"),
+        (("causal()", 8), {"q": Q, "k": K}, "q_len is 32 by q and k"),
+        (("causal()",), {"q": Q, "k": K, "view": "tiles"}, "does not read q and k"),
+        (("documents()", 8), {}, "cu_seqlens"),
+        ((fz.plan("causal()", 8), 9), {}, "q_len is 8 by the plan"),
+        ((fz.parallel.plan("causal()", 8, 2),), {"head": 0}, "without head"),
+        ((fz.parallel.plan("causal()", 8, 2),), {"view": "mask"}, "of one device"),
+    ],
+)
+def test_bad_arguments_are_named_and_leave_no_figure(arguments, keywords, message):
+    with pytest.raises(ValueError, match=message):
+        fz.plot(*arguments, **keywords)
+    assert not pyplot.get_fignums()
+
+
+def test_variants_and_plans_display_themselves_without_opening_a_figure():
+    window = fz.sliding_window(4096)
+    for subject in (window, fz.plan(window, 512), fz.parallel.plan([window, fz.full()], 512, 1)):
+        assert pyplot.imread(io.BytesIO(subject._repr_png_())).std() > 0.1
+    assert not pyplot.get_fignums()
+
+
+def test_a_thumbnail_never_raises():
+    def broken(b, h, q, k):
+        raise RuntimeError
+
+    @fz.mask
+    def by_colour(b, h, q, k, *, colour):
+        return colour[b, q] == colour[b, k]
+
+    for subject in (fz.from_flex(broken), by_colour(), fz.plan(by_colour(), 8)):
+        assert thumbnail(subject) is None

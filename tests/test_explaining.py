@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+import flexattn_zoo as fz
+from tests.oracle import indices, make_qkv, same_document
+
+
+def test_density_and_waste_match_a_dense_count():
+    cuts = [0, 300, 350, 1024]
+    q, k = indices(1024)
+    dense = same_document(cuts) & (k <= q) & (q - k < 400)
+    by_tile = dense.view(8, 128, 8, 128).sum((1, 3))
+    found = fz.explain("documents(sliding_window(400))", 1024, cu_seqlens=cuts, batch=2, heads=3)
+    assert found.pairs == 6 * dense.sum()
+    assert found.density == pytest.approx(dense.double().mean().item())
+    assert found.full_tiles == 6 * (by_tile == 128**2).sum()
+    assert found.full_tiles + found.partial_tiles == 6 * (by_tile > 0).sum()
+    assert found.wasted == pytest.approx(1 - by_tile[by_tile > 0].double().mean().item() / 128**2)
+    assert not found.layouts and "imbalance" not in str(found)
+
+
+def test_scattered_routes_are_costed_as_they_run():
+    experts = (torch.arange(1024) % 4)[None]
+    found = fz.explain("same_expert()", 1024, heads=1, data={"expert": experts})
+    assert (found.density, found.full_tiles, found.wasted) == (0.25, 16, 0)
+    assert "after regrouping" in str(found)
+
+
+def test_moba_counts_the_pairs_that_attention_reads():
+    ids = torch.tensor([[0] * 100, [0] * 27 + [1] * 70 + [-1] * 3])
+    given = {"variant": "documents(moba(8, 3))", "data": {"document_ids": ids}}
+    q, k, _ = make_qkv(100, batch=2)
+    identity = torch.eye(100).double().expand(2, 2, 100, 100)
+    weights = fz.attention(q, k, identity, given["variant"], data=given["data"])
+    found = fz.explain(**given, seq_len=100, world_size=2, batch=2, heads=2)
+    assert found.pairs == (weights > 0).sum() and found.wasted is None
+    assert "every key that a query could choose" in str(found)
+
+
+@pytest.mark.parametrize("text", ["causal()", "sliding_window(8)", "causal() & sinks()"])
+@pytest.mark.parametrize("dropout_p", [0.0, 0.1])
+def test_the_answers_for_the_cpu_are_what_attention_does(text, dropout_p):
+    cpu = fz.explain(text, 32, heads=2, head_dim=16, dtype=torch.float64, dropout_p=dropout_p)
+    cpu, qkv = cpu.devices["cpu"], make_qkv(32)
+    fz.Attention(text, 2, dropout_p=dropout_p)(*qkv)
+    assert cpu.backend == fz.backends.last_used()
+    assert tuple(cpu.refusals) == fz.backends.NAMES
+    for backend, reason in cpu.refusals.items():
+        attend = fz.Attention(text, 2, dropout_p=dropout_p, backend=backend)
+        if reason is None:
+            assert attend(*qkv).shape == qkv[0].shape
+        else:
+            with pytest.raises(ValueError) as refusal:
+                attend(*qkv)
+            assert reason in str(refusal.value)
+
+
+def test_gradients_decide_whether_flex_runs_on_a_cpu():
+    trained, served = (fz.explain("causal()", 32, training=x).devices["cpu"] for x in (True, False))
+    assert "no backward" in trained.refusals["flex"] and served.refusals["flex"] is None
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "backend"),
+    [
+        ("causal()", {}, "sdpa"),
+        ("causal()", {"world_size": 2}, "flex"),
+        ("causal()", {"head_dim": 20}, "flex"),
+        ("sliding_window(8) & alibi()", {}, "flex"),
+        ("causal()", {"dtype": torch.float64}, "tiled"),
+    ],
+)
+def test_a_gpu_is_explained_whether_or_not_there_is_one(text, keywords, backend):
+    pytest.importorskip("triton")
+    found = fz.explain(text, 4096, **keywords)
+    assert found.devices["cuda"].backend == backend
+    assert ("none here" in str(found)) != torch.cuda.is_available()
+
+
+def test_layouts_cost_what_can_be_worked_out_by_hand():
+    found = fz.explain("causal()", 1024, 2, batch=3, heads=4, kv_heads=2, v_head_dim=32)
+    key = 3 * 2 * (64 + 32) * 2
+    # Contiguous: 10 and 26 tiles. Zigzag: rank 0 holds the last quarter, which nobody else reads.
+    assert found.layouts["contiguous"] == (pytest.approx(26 / 18), [0, 512 * key])
+    assert found.layouts["zigzag"] == (1, [512 * key, 256 * key])
+    assert found.layouts["balanced"].imbalance == 1
+    traded = 2 * 64 + (64 + 32) + 2 * 32  # two heads of q, one of k and v, two of the output
+    assert found.exchanges == {"all_gather": 512 * key, "heads": 512 * 3 * traded * 2}
+    assert "contiguous      1.44   576.0 KiB   288.0 KiB              0.50" in str(found)
+
+
+def test_more_ranks_than_heads_leaves_out_that_exchange():
+    assert list(fz.explain("causal()", 1000, 3, heads=2).exchanges) == ["all_gather"]
+
+
+def test_a_cache_and_an_empty_mask():
+    assert fz.explain("sliding_window(64)", 1, kv_len=500, q_offset="end", heads=1).pairs == 64
+    assert "density  0.0%" in str(fz.explain("~full()", 200, 2))
+
+
+@pytest.mark.parametrize(
+    ("text", "keywords", "message"),
+    [
+        ("causal()", {"world_size": 0}, "world_size must be"),
+        ("causal()", {"heads": 3, "kv_heads": 2}, "multiple"),
+        ("causal()", {"dtype": "bf16"}, "dtype must be"),
+        ("causal()", {"dropout_p": 1.0}, "dropout_p"),
+        ("causal()", {"kv_len": 99}, "q_offset"),
+        ("full()", {"kv_len": 99, "world_size": 2}, "as many keys as queries"),
+        ("causal()", {"cu_seqlens": [0, 64]}, "does not read them"),
+        ("documents()", {}, "cu_seqlens"),
+    ],
+)
+def test_bad_arguments_are_named(text, keywords, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fz.explain(text, 64, **keywords)

@@ -51,7 +51,8 @@ def run(settings: Settings) -> dict[str, Any]:
     with _megatron(ranks) as device:
         contenders, skipped = _contenders(settings, device)
         steps = {name: _step(c.layer, settings, device) for name, c in contenders.items()}
-        rows = {name: _first_step(name, step, steps[STOCK]) for name, step in steps.items()}
+        expected = steps[STOCK]()
+        rows = {name: _first_step(name, step, expected) for name, step in steps.items()}
         times: dict[str, list[float]] = {name: [] for name in steps}
         for _, name in itertools.product(range(settings.rounds + 1), steps):
             times[name].append(_seconds(steps[name], device))
@@ -230,11 +231,11 @@ def _step(layer: Any, settings: Settings, device: torch.device) -> Callable[[], 
     return step
 
 
-def _first_step(name: str, step: Callable[[], Any], stock: Callable[[], Any]) -> dict[str, Any]:
+def _first_step(name: str, step: Callable[[], Any], expected: list[Tensor]) -> dict[str, Any]:
     start = time.perf_counter()
     results = step()
     seconds = time.perf_counter() - start
-    pairs = zip(results, stock(), strict=True)
+    pairs = zip(results, expected, strict=True)
     errors = [(got - want).float().norm() / want.float().norm() for got, want in pairs]
     return {"name": name, "first_step_seconds": seconds, "error": torch.stack(errors).max().item()}
 

@@ -38,7 +38,7 @@ def layer(
     heads: Annotated[int, _count("Attention heads.")] = 8,
     window: Annotated[int, _count("Keys in the sliding window.")] = 512,
     experts: Annotated[int, _count("Experts in an MoE; 0 for one SwiGLU.", 0)] = 0,
-    rounds: Annotated[int, _count("Timed steps of each contender.")] = 5,
+    rounds: Annotated[int, _count("Timed steps of each contender.")] = 7,
     compiler: Annotated[str, typer.Option(help="torch.compile's backend.")] = "inductor",
     output: Annotated[
         Path | None, typer.Option("--json", help="Write the result here.", dir_okay=False)

@@ -117,7 +117,7 @@ class _Region:
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         x, args = (args[0], args[1:]) if args else (inputs.pop("hidden_states"), ())
         if self.attention and args:
-            inputs["attention_mask"], *args = args
+            inputs["attention_mask"], args = args[0], args[1:]
             if args:
                 raise TypeError(f"Pass {self.name} its inputs after attention_mask by keyword.")
         if self._stays_eager(x, inputs):

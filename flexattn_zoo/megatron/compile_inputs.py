@@ -40,7 +40,7 @@ def prepare(attention: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[Stand
     yield vars(core), "prepared", core.prepare(tokens, x.shape[1], x.device, mask, bias, packed)
     inputs.update(attention_mask=None, attention_bias=None, packed_seq_params=None)
 
-    if isinstance(rotary := getattr(attention, "rotary_pos_emb", None), nn.Module):
+    if (rotary := getattr(attention, "rotary_pos_emb", None)) is not None:
         # Multi-latent attention has a table of its own, behind a cache that does not trace.
         length = rotary.get_rotary_seq_len(None, None, x, config, packed)
         table = rotary(length, packed_seq=_is_thd(packed))

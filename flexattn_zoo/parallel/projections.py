@@ -141,7 +141,7 @@ def _gradients(
         return grad_x, weight_gradient(whole_grad, x)
 
     # Only this rank's tokens were saved; the others' return during the input gradient's product.
-    whole_x, gathering = x, None
+    whole_x, gathering, reducing = x, None, None
     if how != "replicated" and not frozen:
         whole_x = _for_all_ranks(x, ranks)
         gathering = _all_gather(whole_x, x, ranks, async_op=how != "blocking")
@@ -152,7 +152,7 @@ def _gradients(
         partial, grad_x = grad @ weight, torch.empty_like(x)
         reducing = _reduce_scatter(grad_x, partial, group=ranks, async_op=True)
     else:
-        grad_x, reducing = _multiply_then_reduce(grad, weight, ranks, how), None
+        grad_x = _multiply_then_reduce(grad, weight, ranks, how)
     _finish(gathering)
     grad_weight = weight_gradient(grad, whole_x)
     _finish(reducing)

@@ -1,0 +1,201 @@
+"""TransformerEngine's layers compile whole, and its Userbuffers get the config's options.
+
+Without a GPU its real Python modules are built with the native extension stubbed. Their kernels
+cannot run, so the oracle is then Megatron's local layer on the same weights.
+"""
+
+import enum
+import functools
+import os
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from flexattn_zoo import megatron
+from tests.ranks import launch
+
+TE_PYTHON = Path(sys.prefix, "te-python")
+FOLDED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
+FLAGS = (
+    "ub_overlap_ag_fprop",
+    "ub_overlap_rs_dgrad",
+    "ub_bulk_dgrad",
+    "ub_bulk_wgrad",
+    "ub_overlap_rs_fprop",
+    "ub_overlap_ag_dgrad",
+)
+
+
+class Native(types.ModuleType):
+    __all__ = ()
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        setattr(self, name, type(name, (), {}) if "CommOverlap" in name else mock.MagicMock())
+        return getattr(self, name)
+
+
+@functools.cache
+def start(device):
+    if device == "cpu":
+        os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")
+        sys.path.append(str(TE_PYTHON))
+        package = sys.modules["transformer_engine"] = types.ModuleType("transformer_engine")
+        package.__path__, package.__version__ = [str(TE_PYTHON / "transformer_engine")], "2.21.0"
+        import transformer_engine.common as common
+
+        common.load_framework_extension = lambda *_: None
+        native = sys.modules["transformer_engine_torch"] = Native("transformer_engine_torch")
+        types_ = "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1"
+        native.DType = enum.IntEnum("DType", [f"k{t}" for t in (*types_.split(), "Float8UE5M3")])
+        native.NVTE_Fused_Attn_Backend = enum.IntEnum(
+            "Backend", {"NVTE_No_Backend": -1, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2}
+        )
+        native.get_cudnn_version = lambda: 91900
+        sys.modules["transformer_engine.pytorch.onnx_extensions"] = mock.MagicMock()
+        import transformer_engine.pytorch  # noqa: F401
+
+        start.context = megatron.on_cpu()
+        start.context.__enter__()
+    from megatron.core import parallel_state, tensor_parallel
+
+    parallel_state.initialize_model_parallel(dist.get_world_size())
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+
+
+def build(device, use_te, overlap=None, **options):
+    start(device)
+    from megatron.core.models.gpt import gpt_layer_specs as specs
+    from megatron.core.transformer import TransformerConfig, build_module
+
+    settings = {"num_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "qk_layernorm": True}
+    settings |= {"attention_dropout": 0.0, "hidden_dropout": 0.0, "sequence_parallel": True}
+    settings |= {"use_cpu_initialization": True, "tensor_model_parallel_size": 2}
+    config = TransformerConfig(**settings | options)
+    if use_te:
+        spec = specs.get_gpt_layer_with_transformer_engine_spec(qk_layernorm=True)
+    else:
+        spec = specs.get_gpt_layer_local_spec(qk_layernorm=True, normalization=config.normalization)
+    spec = megatron.with_flex_attention(spec, {"variant": "causal()", "overlap": overlap or False})
+    with mock.patch.object(torch.cuda, "is_available", return_value=True):  # TE insists
+        return build_module(spec, config=config, layer_number=1).to(device)
+
+
+def local_name(name):
+    for folded, apart in FOLDED_NORMS.items():
+        name = name.replace(folded, apart)
+    return name
+
+
+def one_pass(layer, device):
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    x, grad = torch.randn(2, 8, 2, 64, generator=generator).to(device)
+    angles = torch.arange(16.0 * 16, device=device).view(16, 1, 1, 16)[..., :8].repeat(1, 1, 1, 2)
+    out, _ = layer(x.requires_grad_(), attention_mask=None, rotary_pos_emb=angles)
+    out.backward(grad)
+    return {"out": out, "x": x.grad} | {local_name(n): p.grad for n, p in layer.named_parameters()}
+
+
+def compiled_graphs(device, overlap, options):
+    on_gpu = device == "cuda"
+    fused = {"apply_rope_fusion": True, "layernorm_zero_centered_gamma": True}
+    layer = build(device, True, overlap, **options, **fused)
+    oracle = build(device, on_gpu, **options, **fused if on_gpu else {})
+    weights = {local_name(name): weight for name, weight in oracle.named_parameters()}
+    for name, parameter in layer.named_parameters():
+        values = 0.2 * torch.randn_like(parameter)
+        parameter.data.copy_(values)
+        is_gamma = "norm" in name and name.endswith("weight")
+        weights[local_name(name)].data.copy_(values + (is_gamma and not on_gpu))
+    compiled = megatron.compile_layers(layer, backend="inductor" if on_gpu else "aot_eager")
+    got, expected = one_pass(layer, device), one_pass(oracle, device)
+    assert got.keys() == expected.keys()
+    largest = max(tensor.abs().max() for tensor in expected.values())
+    for name, tensor in got.items():  # on a GPU, TE multiplies float32 as TF32
+        error = (tensor - expected[name]).abs().max()
+        assert error <= (5e-3 if on_gpu else 1e-5) * largest, f"{name}: off by {error}"
+    return compiled.graphs
+
+
+def userbuffer_flags(overlap, options, then_compile=False):
+    start("cpu")
+    from transformer_engine.pytorch.module import base
+
+    try:
+        with mock.patch.multiple(base, _ub_initialized=True, _ub_communicators={}):
+            layer = build("cpu", True, overlap, **options)
+        if then_compile:
+            megatron.compile_layers(layer)
+    except ValueError as error:
+        return str(error)
+    linears = layer.self_attention.linear_qkv, layer.self_attention.linear_proj
+    return [{flag for flag in FLAGS if getattr(linear, flag)} for linear in linears]
+
+
+LAYERS = {
+    "LayerNorm with biases": (None, {}),
+    "RMSNorm, overlapped": (True, {"normalization": "RMSNorm", "add_bias_linear": False}),
+}
+BUFFERS = {"tp_comm_overlap": True}
+ROW = {"ub_overlap_rs_fprop", "ub_overlap_ag_dgrad"}
+BULK = {"ub_bulk_dgrad", "ub_bulk_wgrad"}
+MAPPINGS = [
+    ((True, BUFFERS), [{"ub_overlap_ag_fprop", *BULK}, ROW]),
+    (({"method": "te", "all_gather": False}, BUFFERS), [BULK, {"ub_overlap_rs_fprop"}]),
+    (({"reduce_scatter_dgrad": True}, BUFFERS), [{"ub_overlap_ag_fprop", "ub_overlap_rs_dgrad"}, ROW]),
+    (({"bulk": False, "reduce_scatter": False}, BUFFERS), [{FLAGS[0]}, {"ub_overlap_ag_dgrad"}]),
+    ((True, {}), [set(), set()]),
+]  # fmt: skip
+CONFLICTS = {
+    "method te and tp_comm_overlap=False": ({"method": "te"}, {}),
+    "method chunked and tp_comm_overlap=True": ({"method": "chunked"}, BUFFERS),
+    "all_gather and tp_comm_overlap=True": (True, BUFFERS | {"tp_comm_overlap_disable_qkv": True}),
+    "compile_layers and overlap.method te": ({"method": "te"}, BUFFERS, True),
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    if not TE_PYTHON.is_dir():
+        pytest.skip("needs TransformerEngine's Python wheel, which `make setup` installs")
+    cases = {name: (compiled_graphs, "cpu", *case) for name, case in LAYERS.items()}
+    cases |= {index: (userbuffer_flags, *case) for index, (case, _) in enumerate(MAPPINGS)}
+    cases |= {message: (userbuffer_flags, *case) for message, case in CONFLICTS.items()}
+    return launch(2, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_te_layer_is_one_graph_that_equals_the_local_layer(outcomes, name):
+    assert outcomes[name] == [1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(len(MAPPINGS)))
+def test_options_reach_the_userbuffer_flags(outcomes, index):
+    assert outcomes[index] == [MAPPINGS[index][1]] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("message", CONFLICTS)
+def test_conflicts_name_both_sides(outcomes, message):
+    assert all(f"{message} conflict" in error for error in outcomes[message])
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_compiled_te_layer_equals_tes_own_kernels():
+    pytest.importorskip("transformer_engine.pytorch")
+    cases = {name: (compiled_graphs, "cuda", *case) for name, case in LAYERS.items()}
+    results = launch(2, cases, backend="nccl")
+    assert all(results[name] == [1, 1] for name in cases)

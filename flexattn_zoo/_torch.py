@@ -339,3 +339,19 @@ def sdpa_backward(
         scale=scale,
     )
     return [dq, *(g.unflatten(1, (k.shape[1], -1)).sum(2) for g in (dk, dv))]
+
+
+def balancer_order(
+    world_size: int, lengths: list[int] | None = None, block_mask: Any = None
+) -> Tensor:
+    """The token order of torch's own context parallelism, which the benchmark sets beside ours."""
+    from torch.distributed.tensor.experimental._context_parallel import _load_balancer as torchs
+
+    balancer: Any
+    if lengths is None:
+        balancer = torchs._PTRRLoadBalancer(block_mask, world_size)
+    elif len(lengths) == 1:
+        balancer = torchs._HeadTailLoadBalancer(lengths[0], world_size, "cpu")
+    else:
+        balancer = torchs._PerDocumentHeadTailLoadBalancer([lengths], world_size, "cpu")
+    return balancer._generate_indices()[0].long()

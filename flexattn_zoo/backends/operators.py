@@ -123,7 +123,7 @@ def _refuse_hidden_sources(runner: Any, known: list[Tensor]) -> None:
 
 
 @torch.library.custom_op(
-    "flexattn_zoo::attention", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "flexattn_zoo::attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _attention(
     q: Tensor,
@@ -167,7 +167,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tens
 
 
 @torch.library.custom_op(
-    "flexattn_zoo::attention_backward", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "flexattn_zoo::attention_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _attention_backward(
     out: Tensor,

@@ -5,8 +5,11 @@ from typing import Annotated
 import typer
 
 from flexattn_zoo import __version__
+from flexattn_zoo.cli import bench
 from flexattn_zoo.cli.common import friendly
+from flexattn_zoo.cli.explain import explain
 from flexattn_zoo.cli.listing import list_variants
+from flexattn_zoo.cli.show import show
 
 __all__ = ["main"]
 
@@ -36,6 +39,9 @@ def _options(
 
 
 app.command("list")(friendly(list_variants))
+app.command("show")(friendly(show))
+app.command("explain")(friendly(explain))
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,13 +12,22 @@ from torch import Tensor
 from flexattn_zoo import parallel
 from flexattn_zoo.planning.context import QOffset
 from flexattn_zoo.planning.plan import Plan
-from flexattn_zoo.plots.framing import RANK_VIEWS, Selection, check_view, frame, view_of
+from flexattn_zoo.plots.framing import (
+    DEFAULT_HEADS,
+    RANK_VIEWS,
+    Selection,
+    check_view,
+    frame,
+    view_of,
+)
+from flexattn_zoo.plots.samples import missing_data, telling_length
 from flexattn_zoo.variants.algebra import Variant
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 SIDE = 4.0  # inches
+COLUMNS = 4
 
 
 @torch.no_grad()
@@ -117,8 +126,9 @@ def side_by_side(count: int, side: float = SIDE) -> list[Axes]:
     """Axes on a figure that pyplot does not know of, so that no window or backend is involved."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=((side + 0.5) * count, side), layout="constrained")
-    return list(figure.subplots(1, count, squeeze=False)[0])
+    rows, columns = -(-count // COLUMNS), min(count, COLUMNS)
+    figure = Figure(figsize=((side + 0.5) * columns, side * rows), layout="constrained")
+    return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def thumbnail(subject: Variant | Plan | parallel.Plan) -> bytes | None:
@@ -130,7 +140,7 @@ def thumbnail(subject: Variant | Plan | parallel.Plan) -> bytes | None:
                 plot(subject, view=view, ax=ax)
         else:
             axes = side_by_side(1, 3.0)
-            plot(subject, _telling_length(subject), ax=axes[0])
+            _draw_unasked(subject, axes[0])
         png = io.BytesIO()
         axes[0].figure.savefig(png, format="png", dpi="figure")  # type: ignore[union-attr]
     except Exception:  # most often missing data; whatever it is, fz.plot will name it
@@ -138,13 +148,12 @@ def thumbnail(subject: Variant | Plan | parallel.Plan) -> bytes | None:
     return png.getvalue()
 
 
-def _telling_length(subject: Any) -> int | None:
-    """Long enough for the variant's sizes to show: a window of 4,096 looks causal at 256."""
-    if not isinstance(subject, Variant):
-        return None
-    return max(64, 4 * max(_sizes(subject), default=0))
-
-
-def _sizes(variant: Variant) -> Iterator[int]:
-    values = (value for term in variant.terms() for value in term.arguments.values())
-    return (value for value in values if type(value) is int)
+def _draw_unasked(subject: Variant | Plan, ax: Axes) -> None:
+    if isinstance(subject, Plan):
+        plot(subject, ax=ax)
+        return
+    tokens = telling_length(subject)
+    data = missing_data(subject, (), tokens, 1, DEFAULT_HEADS)
+    plot(subject, tokens, data=data, ax=ax)
+    if data:
+        ax.title.set_text(f"{ax.get_title()}\non sample data")

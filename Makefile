@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Installed before the project, to hold a library at one version: PINS="torch==2.11.0".
 PINS ?=
 
-.PHONY: install run test quick lint
+.PHONY: install run test quick lint gallery notebooks
 
 install: $(VENV)/.installed
 
@@ -32,3 +32,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+gallery: install
+	$(BIN)/python docs/gallery.py
+
+notebooks: install
+	$(BIN)/python notebooks/execute.py $(ARGS)

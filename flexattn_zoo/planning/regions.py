@@ -158,8 +158,17 @@ class Sampler:
             values = run(self.formula.steps, tables, sides)
             yield values.expand(len(batch.i), len(offsets), len(offsets))
 
+    @functools.cached_property
+    def grain(self) -> int:
+        """The mask is constant on aligned squares of this size, as one made of blocks is."""
+        values = (side.values for side in self.sides.values())
+        changes = (np.flatnonzero((v[..., 1:] != v[..., :-1]).any((0, 1))) + 1 for v in values)
+        return int(np.gcd.reduce(np.concatenate([[TILE], *changes])))
+
     def count(self, tiles: Regions, offsets: np.ndarray) -> np.ndarray:
         """How many of each tile's sampled pairs are visible."""
+        if len(offsets) == TILE and len(tiles.i) >= 64 and self.grain > 1:
+            return self.count(tiles, offsets[:: self.grain]) * self.grain**2
         counts = [np.zeros(0, dtype=np.int64)]
         effort = _effort(self.formula.steps)
         batches, done = self.visible(tiles, offsets), 0

@@ -13,7 +13,7 @@ from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, K, Q, cast, numbe
 from flexattn_zoo.formula.trace import TraceError, quote, trace
 from flexattn_zoo.planning.context import Context, DocumentScope, RowScope
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Either, Not, Term, Variant
-from flexattn_zoo.variants.annotations import LENGTH, POSITION, SPAN, TOKEN
+from flexattn_zoo.variants.annotations import BATCH, LENGTH, POSITION, SPAN, TOKEN
 from flexattn_zoo.variants.definition import INDICES
 
 
@@ -112,6 +112,8 @@ def _keyword(term: Term, name: str, context: Context, packed: bool) -> Any:
         value = context.kv_len
     elif layout is SPAN:
         value = context.span(packed)
+    elif layout is BATCH:
+        value = context.batch
     else:
         value, label = context.data[name], f"data[{name!r}]"
         if layout is None and not isinstance(value, int | float) and getattr(value, "ndim", 1):

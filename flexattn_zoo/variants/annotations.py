@@ -50,6 +50,7 @@ DOCUMENT = Layout(("document",), "[documents, ...]")
 POSITION = Layout((), "any shape")
 LENGTH = Layout((), "a number")
 SPAN = Layout((), "a size")
+BATCH = Layout((), "a number of rows")
 
 PerToken = Annotated[Tensor, TOKEN]
 PerQuery = Annotated[Tensor, QUERY]
@@ -61,6 +62,7 @@ PerPosition = Annotated[Tensor, POSITION]
 SequenceLength = Annotated[Tensor, LENGTH]
 # Exceeds every position and distance. Unlike the length, `int` can read it inside documents(...).
 Span = Annotated[Tensor, SPAN]
+BatchSize = Annotated[Tensor, BATCH]
 
 Positive = Annotated[int, Must(lambda n: n > 0, "positive")]
 NonNegative = Annotated[int, Must(lambda n: n >= 0, "zero or more")]

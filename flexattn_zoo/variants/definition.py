@@ -17,7 +17,7 @@ from torch import Tensor
 
 from flexattn_zoo.variants import registry
 from flexattn_zoo.variants.algebra import Term, Variant
-from flexattn_zoo.variants.annotations import LENGTH, SPAN, Layout, Must
+from flexattn_zoo.variants.annotations import BATCH, LENGTH, SPAN, Layout, Must
 from flexattn_zoo.variants.params import Param
 
 INDICES = {
@@ -42,7 +42,7 @@ class Parameter:
     @property
     def is_data(self) -> bool:
         """Whether `data=` supplies it when no argument does."""
-        filled_in = self.name == "num_heads" or self.layout in (LENGTH, SPAN)
+        filled_in = self.name == "num_heads" or self.layout in (LENGTH, SPAN, BATCH)
         return self.default is inspect.Parameter.empty and not filled_in
 
     def accept(self, value: Any, owner: str) -> Any:
@@ -52,7 +52,10 @@ class Parameter:
         if isinstance(value, list | tuple | range):
             if self.scalar is not None:
                 raise TypeError(f"{owner}: {self.name} must be {_SCALARS[self.scalar]}, not a list")
-            return tuple(self.accept(item, owner) for item in value)
+            items = tuple(self.accept(item, owner) for item in value)
+            if len({len(item) if isinstance(item, tuple) else None for item in items}) > 1:
+                raise ValueError(f"{owner}: the lists in {self.name} must be equally long")
+            return items
         if isinstance(value, Tensor):
             if self.conditions and not value.requires_grad:
                 for item in value.unique().tolist():

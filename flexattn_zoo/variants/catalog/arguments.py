@@ -45,6 +45,13 @@ def flags(name: str, values: Tensor) -> Tensor:
     return labels(name, values) != 0
 
 
+def row_of(name: str, values: Tensor, b: Tensor, batch: Tensor) -> Tensor | int:
+    """The index of row `b` in a table whose single row may serve the whole batch."""
+    if len(values) not in (1, int(batch)):
+        raise ValueError(f"{name} has {len(values)} rows, but the batch has {int(batch)}")
+    return b if len(values) > 1 else 0
+
+
 def each_head(name: str, values: Tensor, num_heads: int) -> Tensor:
     """One value for each of the model's heads; a single number serves them all."""
     if values.shape not in ((), (int(num_heads),)):

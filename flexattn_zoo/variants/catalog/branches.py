@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from flexattn_zoo.variants.annotations import PerPosition, PerToken
-from flexattn_zoo.variants.catalog.arguments import Count, counts, integers, labels, whole
+from flexattn_zoo.variants.annotations import BatchSize, PerPosition, PerToken
+from flexattn_zoo.variants.catalog.arguments import Count, counts, integers, labels, row_of, whole
 from flexattn_zoo.variants.definition import entry
 
 
@@ -61,6 +61,7 @@ def speculative_tree(
     *,
     parents: Annotated[PerPosition, integers(-1)],
     start: Count,
+    batch: BatchSize,
 ) -> Tensor:
     """Draft tokens see the causal text before them, their ancestors and themselves.
 
@@ -69,7 +70,8 @@ def speculative_tree(
     continue its last node. To verify drafts against a KV cache, pass `q_offset=start`.
     """
     numbers, ends = _trees(parents).unbind(1)
-    row, last = b if len(ends) > 1 else 0, torch.tensor(ends.shape[1] - 1)
+    row = row_of("speculative_tree's parents", ends, b, batch)
+    last = torch.tensor(ends.shape[1] - 1)  # a tensor, so that trees of all sizes share a kernel
     before = counts("speculative_tree's start", start)[b] - 1
     query, key = ((i - before).clamp(min=0).clamp(max=last) for i in (q, k))
     number = numbers[row, query]

@@ -100,7 +100,7 @@ def t5_bias(
     count = int(buckets) // (2 if bidirectional else 1)
     behind = _t5_buckets(count, int(max_distance))
     ahead = (behind[1:] + count) * bidirectional
-    distance = torch.minimum(torch.maximum(q - k, -max_distance), max_distance)
+    distance = (q - k).clamp(-max_distance, max_distance)
     bucket = torch.cat([ahead.flip(0), behind])[distance + max_distance]
     return score + _bucket_table("t5_bias", table, num_heads, buckets)[h, bucket]
 

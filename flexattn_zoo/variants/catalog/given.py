@@ -5,8 +5,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from flexattn_zoo.variants.annotations import PerPair, PerPosition, Positive, Span
-from flexattn_zoo.variants.catalog.arguments import integers, whole
+from flexattn_zoo.variants.annotations import BatchSize, PerPair, PerPosition, Positive, Span
+from flexattn_zoo.variants.catalog.arguments import integers, row_of, whole
 from flexattn_zoo.variants.definition import entry
 
 
@@ -16,6 +16,16 @@ def dense_mask(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, allowed: PerPair) 
     if allowed.dtype != torch.bool:
         raise TypeError(f"a dense mask must be boolean, got {allowed.dtype}; fz.bias adds numbers")
     return allowed[b, h, q, k]
+
+
+def _lists(blocks: Tensor, num_heads: int) -> Tensor:
+    name, shape = "block_lists' blocks", "[query blocks, n] or [batch, heads, query blocks, n]"
+    lists = whole(name, blocks[None, None] if blocks.ndim == 2 else blocks, 4, shape).long()
+    if lists.shape[1] not in (1, num_heads):
+        raise ValueError(f"{name} must be for 1 or {num_heads} heads, got {lists.shape[1]}")
+    if (lists < -1).any():
+        raise ValueError(f"{name} must be -1 or more, got {int(lists.min())}")
+    return lists
 
 
 @entry("mask", "block_lists(64, [[0, -1], [0, 1], [0, 2], [1, 3]])")
@@ -28,6 +38,7 @@ def block_lists(
     size: Positive,
     blocks: Annotated[PerPosition, integers(-1)],
     span: Span,
+    batch: BatchSize,
     num_heads: int,
 ) -> Tensor:
     """Each block of `size` queries sees the key blocks in its list; -1 fills up short lists.
@@ -35,21 +46,12 @@ def block_lists(
     `blocks` is `[query blocks, n]`, or `[batch, heads, query blocks, n]` for the whole model's
     heads, where sizes of 1 broadcast. Listed blocks are visible whole: join `causal()` to cut them.
     """
-    shape = "[query blocks, n] or [batch, heads, query blocks, n]"
-    lists = whole(
-        "block_lists' blocks", blocks[None, None] if blocks.ndim == 2 else blocks, 4, shape
-    )
-    rows, heads, _, _ = lists.shape
-    if heads not in (1, int(num_heads)) or (lists < -1).any():
-        raise ValueError(
-            f"block_lists' blocks must be {shape}, for 1 or {int(num_heads)} heads and with no "
-            f"entry below -1, got shape {list(blocks.shape)} and least entry {int(lists.min())}"
-        )
-    count = -(-int(span) // int(size))
-    unused = (lists < 0) | (lists >= count)
+    lists, count = _lists(blocks, int(num_heads)), -(-int(span) // int(size))
+    columns = lists.masked_fill((lists < 0) | (lists >= count), count)
     listed = lists.new_zeros((*lists.shape[:3], count + 1), dtype=torch.bool)
-    listed = listed.scatter(3, lists.long().masked_fill(unused, count), True)
-    return listed[b if rows > 1 else 0, h if heads > 1 else 0, q // size, k // size]
+    listed = listed.scatter(3, columns, True)
+    row, head = row_of("block_lists' blocks", lists, b, batch), h if lists.shape[1] > 1 else 0
+    return listed[row, head, q // size, k // size]
 
 
 @entry("score", "bias()")

@@ -45,7 +45,8 @@ class Grid(NamedTuple):
     def places(self, tokens: int) -> list[Tensor]:
         """For each dimension, where the first tokens of the tile-by-tile order lie along it."""
         counts = [size // step for size, step in zip(self.canvas, self.tile, strict=True)]
-        rest, digits = torch.arange(tokens), []
+        rest = torch.arange(tokens)
+        digits: list[Tensor] = []
         for base in reversed([tokens, *counts[1:], *self.tile]):
             digits.insert(0, rest % base)
             rest = rest // base

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Installed before the project, to hold a library at one version: PINS="torch==2.11.0".
 PINS ?=
 
-.PHONY: install run test quick lint gallery notebooks
+.PHONY: bench gpu-check install run test quick lint gallery notebooks
 
 install: $(VENV)/.installed
 
@@ -38,3 +38,12 @@ gallery: install
 
 notebooks: install
 	$(BIN)/python notebooks/execute.py $(ARGS)
+
+# Measures every CPU suite, or SUITES="sparse planner", and rewrites docs/benchmarks.md's tables.
+bench: install
+	$(BIN)/python -m flexattn_zoo.bench.record $(SUITES)
+
+# Installs nothing. PARTS=list names the parts, and PARTS="tests-1 window" runs some.
+gpu-check:
+	$(if $(OUT),,$(error name a folder for the results: make gpu-check OUT=dir))
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m flexattn_zoo.bench.gpu_check "$(OUT)" $(PARTS)

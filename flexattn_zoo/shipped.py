@@ -3,7 +3,10 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from flexattn_zoo.config import Config
 
 Kind = Literal["variants", "benchmarks"]
 
@@ -30,3 +33,19 @@ def find(kind: Kind, name: str) -> Path:
     close = difflib.get_close_matches(stem, known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"the shipped ones are {', '.join(known)}"
     raise ValueError(f"{name!r} is neither a file nor a shipped {_NOUNS[kind]}; {hint}")
+
+
+def config(source: str) -> "Config":
+    """The config of an expression, a config file or a shipped config's name."""
+    from flexattn_zoo.config import load_config
+    from flexattn_zoo.variants import registry
+
+    if source.endswith(".py"):
+        raise ValueError(
+            f"{source} is a Python file: give it as --import {source}, with an expression that "
+            "calls one of its variants"
+        )
+    is_file = os.path.isfile(source) or source in names("variants")
+    if not is_file and ("(" in source or not source.strip() or source in registry.factories):
+        return load_config(source)
+    return load_config(find("variants", source))

@@ -81,16 +81,5 @@ def import_files(paths: Iterable[Path] | None) -> None:
 
 def load(source: str, imports: Iterable[Path] | None = None) -> "Config":
     """The config of an expression, a config file or a shipped config's name."""
-    from flexattn_zoo.config import load_config
-    from flexattn_zoo.variants import registry
-
     import_files(imports)
-    is_file = os.path.isfile(source) or source in shipped.names("variants")
-    if not is_file and ("(" in source or not source.strip() or source in registry.factories):
-        return load_config(source)
-    if source.endswith(".py"):
-        raise ValueError(
-            f"{source} is a Python file: give it as --import {source}, with an expression that "
-            "calls one of its variants"
-        )
-    return load_config(shipped.find("variants", source))
+    return shipped.config(source)

@@ -1,0 +1,220 @@
+"""Check and time attention: a group of cases, whose contenders take turns."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from flexattn_zoo import _torch
+from flexattn_zoo.bench import machine, timing
+from flexattn_zoo.bench.case import BACKENDS, Case, Row
+from flexattn_zoo.bench.contenders import Attend, Backend, Contender, Parallel
+from flexattn_zoo.bench.outcome import Say, recorded
+from flexattn_zoo.bench.peers import PEERS
+from flexattn_zoo.bench.team import Team
+from flexattn_zoo.bench.timing import Clock, MatrixProduct
+from flexattn_zoo.bench.verify import Oracle
+from flexattn_zoo.bench.workload import Batch, Workload
+
+WARM_UP_DRAWS = 3  # new documents may compile once or twice more, before the shapes turn dynamic
+
+
+class Entry:
+    """One contender on one case. Ranks but the first rest while a one-rank contender runs."""
+
+    contender: Contender
+    attend: Attend
+
+    def __init__(self, number: int, batch: Batch, name: str, team: Team) -> None:
+        self.number, self.batch, self.name, self.team = number, batch, name, team
+        self.work, self.case = batch.workload, batch.workload.case
+        self.row = self.case.row(name)
+        self.takes_part = "/" in name or team.rank == 0
+        self.first_ms, self.compiles = 0.0, 0
+
+    @property
+    def runs(self) -> bool:
+        return self.takes_part and self.row["status"] == "ok"
+
+    def agree(self) -> None:
+        """Stop on all ranks if it stopped on one, and free what it held."""
+        for row in self.team.gather(self.row):
+            if row["status"] != "ok":
+                self.row = row
+                for held in ("contender", "attend", "inputs", "grad_out"):
+                    vars(self).pop(held, None)
+                return
+
+    def start(self, oracle: Oracle) -> None:
+        """The first step, which compiles what needs compiling, is the one that is checked."""
+        if "/" in self.name:
+            self.contender = Parallel(self.work, self.name, self.team)
+        elif self.name in BACKENDS:
+            self.contender = Backend(self.work, self.name)
+        else:
+            self.contender = PEERS[self.name](self.work)
+        *inputs, self.grad_out = map(self.contender.place, self.work.tensors)
+        self.inputs = [x.detach().requires_grad_(self.work.trains) for x in inputs]
+        sparse, plan = self.contender.place(oracle.grad_out), self.contender.planner(self.batch)
+        graphs = _torch.compiled_graphs()
+        self.attend, planning = timing.wall(plan, self.work.device)
+        results, running = timing.wall(lambda: self._step(self.attend, sparse), self.work.device)
+        self.first_ms = planning + running
+        self.row["graphs"] = _torch.compiled_graphs() - graphs
+        if backend := self.contender.backend():
+            self.row["backend"] = backend
+        self.row["error"] = oracle.check(self.contender.collect(results))
+
+    def warm_up(self) -> None:
+        step = functools.partial(self._step, self.attend, self.grad_out)
+        if self.case.memory and (peak := machine.peak_bytes(step, self.work.device)) is not None:
+            self.row["peak_mb"] = peak / 1e6
+        if self.case.fresh:
+            for draw in range(1, WARM_UP_DRAWS + 1):
+                self._step(self.contender.planner(Batch(self.work, draw))(), self.grad_out)
+
+    def _backward(self, out: Tensor, grad_out: Tensor) -> Sequence[Tensor]:
+        leaves = [*self.inputs, *self.work.leaves]
+        return torch.autograd.grad(out, leaves, grad_out, materialize_grads=True)
+
+    def _step(self, attend: Attend, grad_out: Tensor) -> list[Tensor]:
+        out = attend(*self.inputs)
+        return [out.detach(), *(self._backward(out, grad_out) if self.work.trains else ())]
+
+    def time_passes(self, clock: Clock) -> None:
+        graphs = _torch.compiled_graphs()
+        out = clock.on_device((self.number, "forward"), lambda: self.attend(*self.inputs))
+        if self.work.trains:
+            clock.on_device((self.number, "backward"), lambda: self._backward(out, self.grad_out))
+        self.compiles += _torch.compiled_graphs() - graphs
+
+    def time_planning(self, clock: Clock, repeat: int) -> None:
+        if not clock.has_enough((self.number, "plan")):
+            clock.on_host((self.number, "plan"), self.contender.planner(self.batch))
+        if self.case.fresh:
+            graphs = _torch.compiled_graphs()
+            plan = self.contender.planner(Batch(self.work, WARM_UP_DRAWS + 1 + repeat))
+            clock.on_host((self.number, "step"), lambda: self._step(plan(), self.grad_out))
+            self.compiles += _torch.compiled_graphs() - graphs
+
+    def name_kernel(self) -> None:
+        """The kernel that the profiler saw the forward pass spend most of its time in."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
+        on_gpu = self.work.device.type == "cuda"
+        with profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu) as seen:
+            timing.wall(lambda: self.attend(*self.inputs), self.work.device)
+        device: Counter[str] = Counter()
+        host: Counter[str] = Counter()
+        for event in seen.events() or ():
+            if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+                device[event.name] += event.time_range.elapsed_us()
+            elif event.name.startswith(("aten::", "## Call Compiled", "Torch-Compiled")):
+                name = event.name if "::" in event.name else "C++ generated by Inductor"
+                host[name] += event.self_cpu_time_total
+        for name, _ in (device or host).most_common(1):
+            self.row["kernel"] = name[:120]
+
+    def finished(self, samples: dict[Hashable, list[float]], rates: dict[str, float]) -> Row:
+        peaks = [peak for peak in self.team.gather(self.row.get("peak_mb")) if peak is not None]
+        row = self.row
+        if row["status"] != "ok":
+            return {key: value for key, value in row.items() if key != "peak_mb"}
+        for name in ("plan", "forward", "backward", "total", "step"):
+            if found := samples.get((self.number, name)):
+                row |= timing.summary(name, found)
+        extra = self.first_ms - row["plan_ms"] - row["total_ms"]
+        row |= {"compile_ms": max(extra, 0) if row["graphs"] else 0, "recompiles": self.compiles}
+        pairs, (_, _, dim, v_dim) = self.batch.pairs, self.work.shape
+        flops = {"forward": 2 * pairs * (dim + v_dim)}
+        flops |= {"backward": 2 * pairs * (3 * dim + 2 * v_dim)} if self.work.trains else {}
+        row |= {f"{name}_tflops": n / row[f"{name}_ms"] / 1e9 for name, n in flops.items()}
+        row["tflops"] = sum(flops.values()) / row["total_ms"] / 1e9
+        row["matmul_tflops"] = rates[self.case.dtype] * row["ranks"]
+        row |= {"share": row["tflops"] / row["matmul_tflops"], "pairs": pairs}
+        row["repeats"] = len(samples[self.number, "total"])
+        return row | ({"peak_mb": max(peaks)} if peaks else {})
+
+
+def validate(case: Case) -> None:
+    """Raise what would be wrong for every contender, before any time is spent."""
+    _ = Batch(Workload(case, torch.device("cpu"))).binding
+
+
+def measure(cases: Sequence[Case], team: Team, say: Say) -> Iterator[Row]:
+    entries: list[Entry] = []
+    for case in cases:
+        entries += _started(case, len(entries), team, say)
+    clock, repeats = Clock(team), max(case.repeats for case in cases)
+    products = {
+        e.case.dtype: _product(e.work.dtype, team.device)
+        for e in entries
+        if e.row["status"] == "ok"
+    }
+
+    def each(label: str, order: Sequence[Entry], action: Any, *args: Any) -> None:
+        for entry in order:
+            if entry.row["status"] == "ok":
+                say(f"{entry.case.name}, {entry.name}: {label}")
+                clock.line_up()
+                if entry.runs:
+                    with recorded(entry.row):
+                        action(entry, *args)
+                entry.agree()
+
+    each("warming up", entries, Entry.warm_up)
+    with timing.without_collections():
+        # Measuring memory gave the allocator's pages back, so one round is only a warm-up.
+        for repeat in range(-1, repeats):
+            order = timing.in_turns(entries, repeat)
+            each(f"repeat {repeat + 1} of {repeats}", order, Entry.time_passes, clock)
+            for dtype, product in products.items():
+                clock.line_up()
+                clock.on_device(dtype, product)
+            if repeat < 0:
+                clock.read()
+        samples = clock.read()
+    for entry in entries:
+        passes = filter(None, (samples.get((entry.number, p)) for p in ("forward", "backward")))
+        samples[entry.number, "total"] = [sum(ms) for ms in zip(*passes, strict=False)]
+    for repeat in range(repeats):
+        each("planning", timing.in_turns(entries, repeat), Entry.time_planning, clock, repeat)
+    samples = timing.slowest(samples | clock.read(), team)
+    each("profiling", entries, Entry.name_kernel)
+    rates = {d: p.flops / statistics.median(samples[d]) / 1e9 for d, p in products.items()}
+    rows = [entry.finished(samples, rates) for entry in entries]
+    entries.clear()
+    gc.collect()
+    yield from rows
+
+
+_product = functools.lru_cache(maxsize=None)(MatrixProduct)
+
+
+def _started(case: Case, first_number: int, team: Team, say: Say) -> list[Entry]:
+    batch, shared = Batch(Workload(case, team.device)), {"status": "ok"}
+    entries = [Entry(first_number + n, batch, c, team) for n, c in enumerate(case.contenders)]
+    say(f"{case.name}: the float64 reference")
+    with recorded(shared):
+        work = batch.workload
+        floats = case.batch * case.tokens * work.shape.heads * (work.shape.dim + work.shape.v_dim)
+        Contender(work).require_memory(48 * floats, "the inputs and their float64 reference")
+        oracle = Oracle(batch)
+    for entry in entries:
+        say(f"{case.name}, {entry.name}: compiling and checking")
+        entry.row |= shared
+        entry.agree()
+        if entry.runs:
+            with recorded(entry.row):
+                entry.start(oracle)
+        entry.agree()
+    return entries

@@ -1,0 +1,148 @@
+"""One thing to measure, and the short texts that describe its inputs."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import random
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+BACKENDS = ("auto", "flex", "tiled", "sdpa", "te", "reference")
+PEERS = (
+    "sdpa-default",
+    "sdpa-cudnn",
+    "sdpa-flash",
+    "sdpa-dense",
+    "varlen",
+    "te-fused",
+    "stock-flex",
+    "stock-flex-tuned",
+)
+LAYOUTS = ("balanced", "zigzag", "contiguous")
+EXCHANGES = ("needed", "all_gather", "heads")
+BALANCERS = ("torch-head-tail", "torch-per-document", "torch-ptrr")
+PLANNERS = ("plan", "plan+block_mask", "create_block_mask")
+DTYPES = ("float32", "bfloat16", "float16")
+PASSES = ("train", "forward")
+
+CONTENDERS = {
+    "attention": (*BACKENDS, *PEERS, *(f"{a}/{b}" for a in LAYOUTS for b in EXCHANGES)),
+    "planner": PLANNERS,
+    "layouts": (*LAYOUTS, *BALANCERS),
+}
+# What tells a row from the others of its suite, and what else describes its inputs.
+IDENTITY = ("case", "tokens", "batch", "shape", "dtype", "passes", "ranks", "contender")
+INPUTS = ("variant", "documents", "fresh", "data", "packs")
+
+
+def one_of(what: str, value: Any, known: Collection[str]) -> str:
+    if isinstance(value, str) and value in known:
+        return value
+    close = difflib.get_close_matches(str(value).lower(), known, n=1)
+    hint = f"did you mean {close[0]!r}? " if close else ""
+    raise ValueError(f"unknown {what} {value!r}; {hint}The choices are {', '.join(known)}.")
+
+
+def positive(what: str, value: Any) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{what} must be a positive integer, got {value!r}")
+    return value
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    v_dim: int
+
+    @staticmethod
+    def parse(text: Any) -> Shape:
+        size = r"([1-9]\d*)(?:/([1-9]\d*))?"
+        if not (found := re.fullmatch(f"{size}x{size}", str(text))):
+            raise ValueError(
+                "a shape is HEADS[/KV_HEADS]xSIZE[/V_SIZE], such as 8x64, 32/8x128 or "
+                f"128x192/128, got {text!r}"
+            )
+        heads, kv_heads, dim, v_dim = found.groups()
+        if int(heads) % int(kv_heads or heads):
+            raise ValueError(f"in the shape {text}, {kv_heads} must divide the {heads} heads")
+        return Shape(int(heads), int(kv_heads or heads), int(dim), int(v_dim or dim))
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}" + f"/{self.kv_heads}" * (self.kv_heads != self.heads)
+        return f"{heads}x{self.dim}" + f"/{self.v_dim}" * (self.v_dim != self.dim)
+
+
+def document_lengths(spec: str, tokens: int, seed: int) -> list[int]:
+    """Lengths that sum to `tokens`; the last document is cut short."""
+    rng, (law, *texts) = random.Random(seed), str(spec).split(":")
+    try:
+        numbers = [float(text) for text in texts]
+    except ValueError:
+        numbers = []
+    is_uniform = law == "uniform" and len(numbers) == 2 and 1 <= numbers[0] <= numbers[1]
+    is_lognormal = law == "lognormal" and len(numbers) == 3 and numbers[1] <= 10
+    if not ((is_uniform or is_lognormal) and all(0 < n < math.inf for n in numbers)):
+        raise ValueError(
+            "documents are uniform:SHORTEST:LONGEST or lognormal:MEDIAN:SIGMA:LONGEST, such as "
+            f"uniform:500:1100, got {spec!r}"
+        )
+    lengths = []
+    while tokens:
+        if is_uniform:
+            length = rng.uniform(*numbers)
+        else:
+            length = min(rng.lognormvariate(math.log(numbers[0]), numbers[1]), numbers[2])
+        lengths.append(min(max(round(length), 1), tokens))
+        tokens -= lengths[-1]
+    return lengths
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    name: str
+    variant: str
+    contenders: tuple[str, ...]
+    tokens: int = 4096
+    batch: int = 1
+    shape: str = "8x64"
+    dtype: str = "float32"
+    passes: str = "train"
+    ranks: int = 1
+    documents: str = "uniform:500:1100"
+    packs: int = 1  # how many draws of the documents a layout is judged on
+    fresh: bool = False  # also time whole steps, each on new documents
+    data: Mapping[str, str] = field(default_factory=dict)
+    learned: tuple[str, ...] = ()  # data that needs gradients
+    memory: bool = True
+    repeats: int = 5
+
+    def row(self, contender: str) -> Row:
+        """The contender's row, before anything is measured."""
+        row: Row = {"case": self.name, "contender": contender, "status": "ok"}
+        row |= {"variant": self.variant, "tokens": self.tokens}
+        if "documents" in self.variant or self.variant == "gym-shared-prefix":
+            row["documents"] = self.documents
+        if self.data:
+            row["data"] = " ".join(f"{name}={spec}" for name, spec in self.data.items())
+        if self.kind == "layouts":
+            return row | {"ranks": self.ranks, "packs": self.packs}
+        if self.kind == "attention":
+            row |= {"batch": self.batch, "shape": self.shape, "dtype": self.dtype}
+            row |= {"passes": self.passes, "fresh": self.fresh}
+            row["ranks"] = self.ranks if "/" in contender else 1
+        return row
+
+
+class Skip(Exception):
+    """The contender cannot run this case; the message says why."""
+
+
+class Wrong(Exception):
+    """The contender ran, and its result is not the right one."""

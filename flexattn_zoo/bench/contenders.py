@@ -1,0 +1,114 @@
+"""This package's backends, on one rank and on many, in the form that the sweep times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import flexattn_zoo as fz
+from flexattn_zoo.bench import machine
+from flexattn_zoo.bench.case import Skip
+from flexattn_zoo.bench.team import Team
+from flexattn_zoo.bench.workload import Batch, Workload
+from flexattn_zoo.planning.mask import forget
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Contender:
+    """Raises `Skip`, at any step, for a case that it cannot run."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+
+    def planner(self, batch: Batch) -> Callable[[], Attend]:
+        """What it must do once per batch, from cold caches. Only the returned call is timed."""
+        raise NotImplementedError
+
+    def place(self, whole: Tensor) -> Tensor:
+        """A `[batch, heads, tokens, dim]` tensor as a model built for it would hold it."""
+        return whole
+
+    def collect(self, results: list[Tensor]) -> list[Tensor]:
+        """The output and the gradients of the whole sequence."""
+        return results
+
+    def backend(self) -> str | None:
+        return None
+
+    def require_memory(self, needed: int, purpose: str) -> None:
+        """Running out on a CPU would end the process, not raise."""
+        free = machine.free_bytes(self.work.device)
+        if free is not None and needed > 0.8 * free:
+            raise Skip(
+                f"out of memory: {purpose} would take {needed / 1e9:,.1f} GB, and "
+                f"{free / 1e9:,.1f} GB is free"
+            )
+
+
+class Backend(Contender):
+    def __init__(self, work: Workload, name: str) -> None:
+        super().__init__(work)
+        self.name = name
+        if name == "reference":
+            scores = work.case.batch * work.shape.heads * work.case.tokens**2
+            self.require_memory(64 * scores, "the dense scores")
+
+    def planner(self, batch: Batch) -> Callable[[], Attend]:
+        forget()
+        options = {"data": self.work.learned, "params": self.work.params, "backend": self.name}
+
+        def plan() -> Attend:
+            planned = batch.plan()
+            return lambda q, k, v: fz.attention(q, k, v, planned, **options)  # type: ignore[arg-type]
+
+        return plan
+
+    def backend(self) -> str | None:
+        return fz.backends.last_used()
+
+
+class Parallel(Contender):
+    """Context parallelism over the whole team; `name` is layout/exchange."""
+
+    def __init__(self, work: Workload, name: str, team: Team) -> None:
+        super().__init__(work)
+        self.team, (self.layout, self.exchange) = team, name.split("/")
+        if team.size == 1:
+            raise Skip("needs several ranks: launch the command with torchrun")
+        if work.case.fresh or work.learned:
+            raise Skip("fresh documents and learned data are timed on one rank only")
+        self.shards = self._plan(Batch(work))
+
+    def _plan(self, batch: Batch) -> fz.parallel.Plan:
+        work, keywords = self.work, batch.keywords | batch.sizes | {"layout": self.layout}
+        return fz.parallel.plan(work.variant, work.case.tokens, self.team.size, **keywords)
+
+    def planner(self, batch: Batch) -> Callable[[], Attend]:
+        forget()
+        options = {"exchange": self.exchange, "params": self.work.params}
+
+        def plan() -> Attend:
+            planned = self._plan(batch)
+            return lambda q, k, v: fz.parallel.attention(q, k, v, planned, **options)  # type: ignore[arg-type]
+
+        return plan
+
+    def place(self, whole: Tensor) -> Tensor:
+        return self.shards.shard(whole, self.team.rank, 2)
+
+    def collect(self, results: list[Tensor]) -> list[Tensor]:
+        results = [x.detach().contiguous() for x in results]
+        for n, own in enumerate(results[:4]):
+            parts = [torch.empty_like(own) for _ in range(self.team.size)]
+            dist.all_gather(parts, own)
+            results[n] = self.shards.restore(parts, 2)
+        for gradient in results[4:]:
+            dist.all_reduce(gradient)
+        return results
+
+    def backend(self) -> str | None:
+        return fz.backends.last_used()

@@ -1,0 +1,152 @@
+"""`make gpu-check`: the CUDA tests and the headline suite, in parts that each end in 8 minutes.
+
+It runs from a checkout with nothing installed but torch, Triton, typer, rich, PyYAML and pytest.
+Each part is a process of its own, so that a fault on the device costs only that part.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+from xml.etree import ElementTree
+
+import typer
+
+from flexattn_zoo.bench import suite
+from flexattn_zoo.bench.case import one_of
+from flexattn_zoo.bench.results import FORMAT_VERSION, Results, write
+from flexattn_zoo.cli.common import friendly
+
+TESTS_PER_PART = 16
+_PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "-p", "no:cacheprovider"]
+
+
+def _collect(tests: Path) -> tuple[dict[str, list[str]], list[str]]:
+    """The tests of each part, and the files that cannot be imported here."""
+    listing = [*_PYTEST, "--collect-only", "--continue-on-collection-errors", "-rE", str(tests)]
+    done = subprocess.run(
+        listing, capture_output=True, text=True, env=os.environ | {"COLUMNS": "300"}
+    )
+    lines = done.stdout.splitlines()
+    found = list(itertools.takewhile(lambda line: "::" in line, lines))
+    if not found:
+        raise ValueError(
+            f"pytest found no test marked cuda:\n{(done.stdout + done.stderr)[-2000:]}"
+        )
+    starts = range(0, len(found), TESTS_PER_PART)
+    parts = {f"tests-{n}": found[i : i + TESTS_PER_PART] for n, i in enumerate(starts, 1)}
+    return parts, [line.removeprefix("ERROR ") for line in lines if line.startswith("ERROR ")]
+
+
+def _run(command: list[str], log: Path, seconds: float) -> dict[str, Any]:
+    started = time.monotonic()
+    with log.open("a") as stream:
+        stream.write(f"\n$ {' '.join(command)}\n")
+        stream.flush()
+        process = subprocess.Popen(command, stdout=stream, stderr=stream, start_new_session=True)
+        try:
+            status = "failed" if process.wait(0.95 * seconds) else "passed"
+        except subprocess.TimeoutExpired:
+            status = "timed out"
+            process.send_signal(signal.SIGINT)  # pytest and the sweep then save what they have
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.05 * seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # and its compile workers and ranks
+            process.wait()
+    return {"status": status, "seconds": round(time.monotonic() - started)}
+
+
+def _outcomes(junit: Path) -> dict[str, str]:
+    found = {}
+    for test in ElementTree.parse(junit).iter("testcase") if junit.is_file() else ():
+        marks = [mark for mark in test if mark.tag in ("failure", "error", "skipped")]
+        outcome = f"{marks[0].tag}: {marks[0].get('message', '')[:300]}" if marks else "passed"
+        if test.get("name"):
+            found[f"{test.get('classname')}::{test.get('name')}"] = outcome
+    return found
+
+
+def _merge(part: Results, path: Path, cases: list[str]) -> Results:
+    """The part's rows replace those of its case from an earlier run on the same machine."""
+    earlier = Results.load(path) if path.is_file() else part
+    ours, theirs = (r.environment | {"date": None} for r in (part, earlier))
+    done = {row["case"] for row in part.rows}
+    kept = [row for row in earlier.rows if row["case"] not in done and row["case"] in cases]
+    rows = sorted(part.rows + kept * (ours == theirs), key=lambda row: cases.index(row["case"]))
+    merged = Results(part.suite, part.kind, part.environment, rows)
+    merged.complete = {row["case"] for row in rows} == set(cases)
+    merged.save_json(path)
+    return merged
+
+
+def main(
+    out: Annotated[Path, typer.Argument(help="The folder for the results.")],
+    parts: Annotated[
+        list[str] | None,
+        typer.Argument(help="Parts' names, `tests`, `bench`, or `list` to print them."),
+    ] = None,
+    suite_name: Annotated[str, typer.Option("--suite")] = "h100",
+    tests: Path = Path("tests"),
+    seconds: Annotated[float, typer.Option(help="The limit for one part.", min=1)] = 450,
+) -> None:
+    """Run the CUDA tests and the headline suite, and write JSON."""
+    from flexattn_zoo.bench.team import choose_device
+
+    headline, wanted = suite.load(suite_name), parts or ["tests", "bench"]
+    device = headline.device or "cuda"
+    if wanted != ["list"]:
+        choose_device(device)
+    groups = headline.groups(device, 1)
+    cases = list(dict.fromkeys(case.name for group in groups for case in group))
+    has_tests = any(name.startswith(("tests", "list")) for name in wanted)
+    test_parts, uncollected = _collect(tests) if has_tests else ({}, [])
+    if wanted == ["list"]:
+        typer.echo("\n".join([*test_parts, *cases]))
+        return
+    named = {"tests": list(test_parts), "bench": cases} | {n: [n] for n in (*test_parts, *cases)}
+    chosen = dict.fromkeys(part for name in wanted for part in named[one_of("part", name, named)])
+
+    out.mkdir(parents=True, exist_ok=True)
+    summary_path, rows_path = out / "gpu-check.json", out / f"{headline.name}.json"
+    summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "parts": {}}
+    summary |= json.loads(summary_path.read_bytes()) if summary_path.is_file() else {}
+    if has_tests:
+        summary["not_collected"] = uncollected
+        typer.echo("".join(f"not collected: {line}\n" for line in uncollected), nl=False)
+    planned = [case.row(name) for group in groups for case in group for name in case.contenders]
+    for name in chosen:
+        typer.echo(f"{name}: ", nl=False)
+        with tempfile.TemporaryDirectory() as folder:
+            saved = Path(folder) / "saved"
+            command = [sys.executable, "-m", "flexattn_zoo", "bench", "--suite", suite_name]
+            command += ["--only", name, "--json", str(saved)]
+            if name in test_parts:
+                command = [*_PYTEST, f"--junitxml={saved}", *test_parts[name]]
+            part = summary["parts"][name] = _run(command, out / "gpu-check.log", seconds)
+            if name in test_parts:
+                part["tests"] = _outcomes(saved)
+            elif saved.is_file():
+                results = _merge(Results.load(saved), rows_path, cases)
+                verdicts = (v for t in headline.targets for v in t.verdicts(results.rows, planned))
+                summary["environment"] = results.environment
+                summary["targets"] = [verdict._asdict() for verdict in verdicts]
+        typer.echo(f"{part['status']} in {part['seconds']} s")
+        write(summary_path, json.dumps(summary, indent=1) + "\n")
+    for verdict in summary.get("targets", ()):
+        typer.echo("{goal}: {measured}; the target is {bound}".format(**verdict))
+    if any(summary["parts"][name]["status"] != "passed" for name in chosen):
+        typer.echo(f"Some parts did not pass; see {out / 'gpu-check.log'}", err=True)
+        raise typer.Exit(1)
+
+
+if __name__ == "__main__":
+    typer.run(friendly(main))

@@ -1,0 +1,77 @@
+"""Run a suite, group by group, and hand over the results after each."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import flexattn_zoo as fz
+from flexattn_zoo.bench import attention, layouts, machine, planner, team
+from flexattn_zoo.bench.case import Case, Row
+from flexattn_zoo.bench.outcome import Say
+from flexattn_zoo.bench.results import Results
+from flexattn_zoo.bench.suite import Suite
+
+_KINDS: dict[str, Any] = {"attention": attention, "planner": planner, "layouts": layouts}
+
+
+class Sweep:
+    """Making one checks everything that can be checked without measuring."""
+
+    def __init__(self, suite: Suite, only: Collection[str] = ()) -> None:
+        self.suite, processes = suite, team.launched_processes()
+        if suite.processes not in (None, processes):
+            raise ValueError(
+                f"the suite {suite.name} is for {suite.processes} processes, not {processes}: run "
+                f"`torchrun --nproc-per-node {suite.processes} -m flexattn_zoo bench ...`"
+            )
+        if processes > 1 and suite.kind != "attention":
+            raise ValueError(f"the {suite.kind} benchmark runs in one process, without torchrun")
+        self.device = team.choose_device(suite.device)
+        everything = [case for group in suite.groups(self.device, processes) for case in group]
+        self.planned: list[Row] = [c.row(name) for c in everything for name in c.contenders]
+        self.groups = suite.groups(self.device, processes, only)
+        _refuse_unread_data(everything)
+        for group in self.groups:
+            for case in group:
+                _KINDS[suite.kind].validate(case)
+        self.results = Results(suite.name, suite.kind, {})
+
+    def run(
+        self, say: Say = lambda text: None, after_group: Callable[[], None] = lambda: None
+    ) -> Results:
+        """If it is interrupted, `self.results` holds the rows that were finished."""
+        with _threads(self.suite.threads), team.assemble(self.device) as members:
+            self.results.environment = machine.environment(members.device, members.size)
+            for group in self.groups:
+                for row in _KINDS[self.suite.kind].measure(group, members, say):
+                    self.results.rows.append({key: _rounded(x) for key, x in row.items()})
+                self.results.complete = group is self.groups[-1]
+                after_group()
+        return self.results
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def _refuse_unread_data(cases: Sequence[Case]) -> None:
+    expressions = {case.variant for case in cases if "(" in case.variant}
+    read = {name for text in expressions for name in fz.parse(text).data_names()}
+    for case in cases:
+        for name in sorted({*case.data, *case.learned} - (read - {"document_ids"})):
+            hint = "; boundaries come from --documents" if name == "document_ids" else ""
+            raise ValueError(f"no variant takes the data {name!r}{hint}")
+
+
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

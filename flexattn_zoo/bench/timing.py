@@ -1,0 +1,135 @@
+"""Clocks, and the figures made from their samples."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from flexattn_zoo.bench.team import Team
+
+FLUSH_BYTES = 256 << 20  # several times any GPU's last cache
+SLOW_SECONDS = 1.0
+
+T = TypeVar("T")
+
+
+def wall(action: Callable[[], T], device: torch.device) -> tuple[T, float]:
+    """The result, and the milliseconds until the device had finished too."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    started = now()
+    result = action()
+    return result, (now() - started) * 1e3
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """A pause of the garbage collector would land on whichever contender was running."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Clock:
+    """Collects samples in milliseconds, by key.
+
+    On a GPU it records events and reads them only at the end, so that the host runs ahead of the
+    device as it does in training.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self.team, self.device = team, team.device
+        self._samples: dict[Hashable, list[Any]] = defaultdict(list)
+        size = FLUSH_BYTES if self.device.type == "cuda" else 0
+        self._flush = torch.empty(size // 4, dtype=torch.int32, device=self.device)
+
+    def line_up(self) -> None:
+        """Let all ranks start together. Each must call this equally often."""
+        if self.team.size > 1 and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.team.barrier()
+
+    def on_device(self, key: Hashable, action: Callable[[], T]) -> T:
+        if self.device.type != "cuda":
+            return self.on_host(key, action)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._flush.zero_()
+        start.record()
+        result = action()
+        end.record()
+        self._samples[key].append((start, end))
+        return result
+
+    def on_host(self, key: Hashable, action: Callable[[], T]) -> T:
+        result, ms = wall(action, self.device)
+        self._samples[key].append(ms)
+        return result
+
+    def has_enough(self, key: Hashable) -> bool:
+        return sum(self._samples[key]) > SLOW_SECONDS * 1e3
+
+    def read(self) -> dict[Hashable, list[float]]:
+        """Take the samples so far."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        samples, self._samples = self._samples, defaultdict(list)
+        return {
+            key: [s if isinstance(s, float) else s[0].elapsed_time(s[1]) for s in found]
+            for key, found in samples.items()
+        }
+
+
+def slowest(own: dict[Hashable, list[float]], team: Team) -> dict[Hashable, list[float]]:
+    """Each sample as the slowest rank took it."""
+    ranks = team.gather(own)
+    return {
+        key: [max(x) for x in zip(*(r[key] for r in ranks if r.get(key)), strict=False)]
+        for key in {key for samples in ranks for key in samples}
+    }
+
+
+def summary(name: str, samples: Sequence[float]) -> dict[str, float]:
+    """The median, and as the spread the interquartile range, which one sample does not have."""
+    figures = {f"{name}_ms": statistics.median(samples)}
+    if len(samples) > 1:
+        low, _, high = statistics.quantiles(samples, n=4, method="inclusive")
+        figures[f"{name}_spread_ms"] = high - low
+    return figures
+
+
+def in_turns(items: Sequence[T], round_number: int) -> list[T]:
+    """Each round starts one item later, so that none always runs first."""
+    shift = round_number % max(len(items), 1)
+    return [*items[shift:], *items[:shift]]
+
+
+class MatrixProduct:
+    """A square product large enough to reach the device's rate, and short enough to repeat."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        size, largest = 512, 8192 if device.type == "cuda" else 2048
+        while True:
+            self.a, self.b = torch.randn(2, size, size, device=device).to(dtype)
+            self.out, self.flops = torch.empty_like(self.a), 2 * size**3
+            self()
+            if size == largest or wall(self, device)[1] > 50:
+                break
+            size *= 2
+
+    def __call__(self) -> None:
+        torch.mm(self.a, self.b, out=self.out)

@@ -1,0 +1,267 @@
+"""`flexattn-zoo bench`: run a sweep, and show, compare or plot saved results."""
+
+import itertools
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from typer.core import TyperGroup
+
+from flexattn_zoo import shipped
+from flexattn_zoo.bench import case, report, suite
+from flexattn_zoo.bench.layer_cli import layer
+from flexattn_zoo.bench.results import Results, check_writable
+from flexattn_zoo.cli.common import Imports, console, friendly, import_files
+
+if TYPE_CHECKING:
+    from flexattn_zoo.bench.sweep import Sweep
+
+
+class _RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_named = bool(args) and args[0] in self.commands
+        return super().parse_args(ctx, args if is_named else ["run", *(args or ["--help"])])
+
+
+app = typer.Typer(cls=_RunByDefault, help="Check and time variants beside other kernels.")
+
+
+def _option(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
+
+
+def _several(flag: str, metavar: str, choices: tuple[str, ...], text: str = "") -> Any:
+    return _option(flag, metavar, f"{text} Any of {', '.join(choices)}.".strip())
+
+
+_SUITES = ", ".join(shipped.names("benchmarks"))
+Texts = list[str] | None
+Figure = Annotated[str | None, _option("--figure", "FIELD", "Such as forward_ms or tflops.")]
+
+
+def run(
+    variants: Annotated[
+        Texts,
+        typer.Argument(
+            metavar="VARIANT", help="Expressions, config files or shipped configs' names."
+        ),
+    ] = None,
+    suite_name: Annotated[
+        str | None, _option("--suite", "NAME", f"A suite file, or one of {_SUITES}.")
+    ] = None,
+    only: Annotated[Texts, _option("--only", "CASE", "Run just this case of the suite.")] = None,
+    imports: Imports = None,
+    tokens: Annotated[Texts, _option("--tokens", "N", "Sequence lengths. [default: 4096]")] = None,
+    batch: Annotated[Texts, _option("--batch", "N", "Rows in a batch. [default: 1]")] = None,
+    shape: Annotated[
+        Texts, _option("--shape", "H[/KV]xD[/DV]", "Heads and their size. [default: 8x64]")
+    ] = None,
+    dtype: Annotated[Texts, _several("--dtype", "NAME", case.DTYPES)] = None,
+    passes: Annotated[Texts, _several("--passes", "NAME", case.PASSES)] = None,
+    backend: Annotated[Texts, _several("--backend", "NAME", case.BACKENDS)] = None,
+    peer: Annotated[Texts, _several("--peer", "NAME", (*case.PEERS, "none"))] = None,
+    layout: Annotated[Texts, _several("--layout", "NAME", case.LAYOUTS, "Under torchrun.")] = None,
+    exchange: Annotated[
+        Texts, _several("--exchange", "NAME", case.EXCHANGES, "Under torchrun.")
+    ] = None,
+    documents: Annotated[
+        str | None,
+        _option(
+            "--documents", "LAW", "uniform:500:1100, the default, or lognormal:2048:1.3:65536."
+        ),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Also time whole steps, each planned on new documents.")
+    ] = False,
+    data: Annotated[
+        Texts, _option("--data", "NAME=VALUE", "A variant's data: integers:N, normal or FILE.pt.")
+    ] = None,
+    learned: Annotated[Texts, _option("--learned", "NAME", "Data that needs gradients.")] = None,
+    repeats: Annotated[
+        int | None, _option("--repeats", "N", "[default: 5, or 20 on a GPU]")
+    ] = None,
+    device: Annotated[str | None, _option("--device", "NAME", "cpu or cuda.")] = None,
+    threads: Annotated[int | None, _option("--threads", "N", "Threads in each process.")] = None,
+    json: Annotated[Path | None, _option("--json", "FILE", "Save the results.")] = None,
+    csv: Annotated[Path | None, _option("--csv", "FILE", "Save the rows as a table.")] = None,
+) -> None:
+    """Check, then time, every combination of variants, sizes and contenders.
+
+    Options that take several values may be repeated, or given a list: --tokens 2048,8192. With
+    --suite, they replace the suite's own settings. The exit code is 1 if a row is wrong or failed.
+
+    \b
+    flexattn-zoo bench 'sliding_window(512) & alibi()' --tokens 2048,8192
+    flexattn-zoo bench --suite sparse --json sparse.json
+    flexattn-zoo bench show | compare | plot | layer --help
+    """
+    settings: dict[str, Any] = {
+        "variants": variants,
+        "tokens": _integers("--tokens", tokens),
+        "batch": _integers("--batch", batch),
+        **{k: _split(v) for k, v in {"shape": shape, "dtype": dtype, "passes": passes}.items()},
+        **{"documents": documents, "repeats": repeats, "learned": _split(learned)},
+        **{"fresh": fresh or None, "data": data and dict(map(_assignment, data))},
+    }
+    settings = {key: value for key, value in settings.items() if value not in (None, [])}
+    if not (suite_name or variants):
+        raise ValueError("give a variant, such as 'causal()', or --suite NAME")
+    paths = [path for path in (json, csv) if path is not None]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("--json and --csv name the same file")
+    for path in paths:
+        check_writable(path)
+    chosen = suite.load(suite_name) if suite_name else suite.Suite("", ({},))
+    for key, value in {"device": device, "threads": threads}.items():
+        if value not in (None, getattr(chosen, key)):
+            chosen = replace(chosen, targets=(), **{key: value})  # type: ignore[arg-type]
+    if backend or peer or layout or exchange:
+        settings["contenders"] = _contenders(chosen.device, backend, peer, layout, exchange)
+
+    from flexattn_zoo.bench.sweep import Sweep
+
+    import_files([*chosen.imports, *(imports or ())])
+    sweep = Sweep(chosen.with_settings(settings), only or ())
+    if documents and not any("documents" in row for row in sweep.planned):
+        raise ValueError("--documents has no effect: wrap a variant in documents(...)")
+    if os.environ.get("RANK", "0") != "0":
+        sweep.run()
+    else:
+        _run_and_report(sweep, json, csv)
+
+
+def _split(values: Texts) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]
+
+
+def _integers(flag: str, values: Texts) -> list[int]:
+    try:
+        return [int(text) for text in _split(values)]
+    except ValueError:
+        raise ValueError(f"{flag} takes integers, such as 2048,8192, got {values}") from None
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals and value):
+        raise ValueError(f"--data takes NAME=VALUE, such as expert=integers:8, got {text!r}")
+    return name, value
+
+
+def _contenders(
+    device: str | None, backend: Texts, peer: Texts, layout: Texts, exchange: Texts
+) -> list[str]:
+    """Each flag replaces its own part of the defaults."""
+    from flexattn_zoo.bench import team
+
+    def given(what: str, values: Texts, known: tuple[str, ...]) -> list[str]:
+        return [case.one_of(what, name, known) for name in _split(values)]
+
+    processes = team.launched_processes()
+    defaults = suite.default_contenders("attention", team.choose_device(device), processes)
+    peers = given("peer", peer, (*case.PEERS, "none")) or [n for n in defaults if n in case.PEERS]
+    layouts = given("layout", layout, case.LAYOUTS)
+    exchanges = given("exchange", exchange, case.EXCHANGES)
+    if (layouts or exchanges) and processes == 1:
+        raise ValueError(
+            "--layout and --exchange need several ranks: run `torchrun --nproc-per-node 2 -m "
+            "flexattn_zoo bench ...`"
+        )
+    pairs = [f"{a}/{b}" for a in layouts or case.LAYOUTS for b in exchanges or case.EXCHANGES]
+    backends = given("backend", backend, case.BACKENDS) or ["auto"]
+    return [*backends, *(n for n in peers if n != "none"), *(pairs if processes > 1 else ())]
+
+
+def _run_and_report(sweep: "Sweep", json: Path | None, csv: Path | None) -> None:
+    results, errors = sweep.results, console(stderr=True)
+    doing = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    columns = (BarColumn(16), MofNCompleteColumn(), TimeElapsedColumn(), doing)
+    # Redrawn only between measurements: a refreshing thread would disturb them.
+    options = {"auto_refresh": False, "transient": True, "disable": not errors.is_terminal}
+    progress = Progress(*columns, console=errors, **options)  # type: ignore[arg-type]
+    task = progress.add_task("", total=len(sweep.groups))
+
+    def save() -> None:
+        if json and results.rows:
+            results.save_json(json)
+        if csv and results.rows:
+            results.save_csv(csv)
+
+    def after_group() -> None:
+        save()
+        progress.advance(task)
+        if not errors.is_terminal:
+            done = f"{progress.tasks[0].completed:.0f}/{len(sweep.groups)}"
+            errors.print(f"[{done}] {report.label(results.rows[-1], ('case', 'tokens'))} tokens")
+
+    try:
+        with progress:
+            sweep.run(
+                lambda text: progress.update(task, description=text, refresh=True), after_group
+            )
+    except KeyboardInterrupt:
+        save()
+        errors.print(f"Interrupted after {len(results.rows)} rows.")
+        raise typer.Exit(130) from None
+    finally:
+        if results.rows:
+            _print_results(results)
+    verdicts = [v for t in sweep.suite.targets for v in t.verdicts(results.rows, sweep.planned)]
+    if any(verdict.met is not None for verdict in verdicts):
+        _print(report.targets_sheet(verdicts))
+    if any(row["status"] in ("wrong", "failed") for row in results.rows):
+        raise typer.Exit(1)
+
+
+def _print(sheet: report.Sheet) -> None:
+    table, out = Table(box=None, pad_edge=False), console()
+    for heading in sheet.headings:
+        table.add_column(heading, overflow="fold")
+    for line in sheet.lines:
+        table.add_row(*line)
+    out.print(table)
+    out.print("\n".join(["", *sheet.notes, ""]) if sheet.notes else "")
+
+
+def _print_results(results: Results) -> None:
+    unfinished = "" if results.complete else " (the sweep was not finished)"
+    console().print(f"{report.describe(results.environment)}{unfinished}\n")
+    sheet = report.rows_sheet(results.rows)
+    columns = zip(sheet.headings, *sheet.lines, strict=True)
+    if sum(2 + max(map(len, column)) for column in columns) <= console().width:
+        _print(sheet)
+        return
+    for name, rows in itertools.groupby(results.rows, lambda row: row["case"]):
+        console().print(name, style="bold")
+        _print(report.rows_sheet(list(rows)))
+
+
+def show(file: Path) -> None:
+    """Print a result file's table."""
+    _print_results(Results.load(file))
+
+
+def compare(before: Path, after: Path, figure: Figure = None) -> None:
+    """Set two result files side by side, row by row."""
+    _print(report.comparison(Results.load(before), Results.load(after), figure))
+
+
+def plot(
+    file: Path,
+    output: Annotated[Path, typer.Argument(help="A .png, .svg or .pdf file.")],
+    figure: Figure = None,
+) -> None:
+    """Draw a result file: curves over the length if it was swept, bars otherwise."""
+    from flexattn_zoo.bench.plot import draw
+
+    case.one_of("picture format", output.suffix.lower(), (".png", ".svg", ".pdf"))
+    check_writable(output)
+    draw(Results.load(file), figure).savefig(output, dpi=150)
+
+
+for command in (run, show, compare, plot, layer):
+    app.command()(friendly(command))

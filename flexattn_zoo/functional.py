@@ -14,7 +14,7 @@ from flexattn_zoo.backends import operators
 from flexattn_zoo.backends.arguments import checked_call, results
 from flexattn_zoo.backends.job import Job, Options
 from flexattn_zoo.backends.operators import Call
-from flexattn_zoo.backends.problem import KernelFailure, Rows
+from flexattn_zoo.backends.problem import Rows
 from flexattn_zoo.planning.binding import Binding, bind, refuse_unread, split
 from flexattn_zoo.planning.context import MAX_TOKENS, QOffset, whole_number
 from flexattn_zoo.planning.plan import Plan
@@ -94,15 +94,6 @@ def _eagerly(call: Call, variant_or_plan: Any, q_offset: QOffset, cu_seqlens: An
             binding = bind_call(call, variant_or_plan, q_offset, cu_seqlens)
             job, values = Job.of(binding, q.shape[3], options, call.seed)
             job = job.on(options.backend, q, k, v)
-        try:
-            return _run(job, q, k, v, values)
-        except KernelFailure as failure:
-            if options.backend != "auto":
-                raise
-            return _run(job.on("auto", q, k, v, failed=str(failure)), q, k, v, values)
-
-
-def _run(job: Job, q: Tensor, k: Tensor, v: Tensor, values: list[Tensor]) -> Rows:
-    if job.kernel(q) is None:
-        return job.attend(q, k, v, values)
-    return operators.run(job, q, k, v, values)
+        if job.kernel(q) is None:
+            return job.attend(q, k, v, values)
+        return operators.run(job, q, k, v, values)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from flexattn_zoo.backends import fallback
 from flexattn_zoo.variants.registry import suggestion
 
 if TYPE_CHECKING:
@@ -53,16 +54,22 @@ def preferences(q: Tensor, job: Job) -> tuple[str, ...]:
     return ("sdpa", "tiled") if job.problem.keep is None else ("tiled",)
 
 
-def choose(name: str, q: Tensor, k: Tensor, v: Tensor, job: Job, failed: str | None = None) -> str:
-    """`failed` is what went wrong when flex was tried."""
+def _say_once(message: str) -> None:
+    if message not in _said:
+        _said.add(message)
+        warnings.warn(message, stacklevel=3)
+
+
+def choose(name: str, q: Tensor, k: Tensor, v: Tensor, job: Job) -> str:
     check_name(name)
+    failed = name == "auto" and fallback.failure(q, v, job)
     reasons: dict[str, str] = {}
     for candidate in preferences(q, job) if name == "auto" else (name,):
         reason = (candidate == "flex" and failed) or backend(candidate).refusal(q, k, v, job)
         if not reason:
-            if "flex" in reasons and reasons["flex"] not in _said:
-                _said.add(reasons["flex"])
-                warnings.warn(f"using backend {candidate!r}: {reasons['flex']}", stacklevel=2)
+            if "flex" in reasons:
+                note = "" if job.problem.keep is None else ". Its dropout draws differ from flex's"
+                _say_once(f"using backend {candidate!r}: {reasons['flex']}{note}")
             return candidate
         reasons[candidate] = reason
     listed = "; ".join(f"backend {n!r} cannot run this: {why}" for n, why in reasons.items())

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from flexattn_zoo.backends import choice
+from flexattn_zoo.backends import choice, fallback
 from flexattn_zoo.backends.dropout import keep_mask
 from flexattn_zoo.backends.moba import Blocks, WithMoba
-from flexattn_zoo.backends.problem import Grads, Kernel, Problem, Rows, Upstream, share
+from flexattn_zoo.backends.problem import Grads, Kernel, KernelFailure, Problem, Rows, Upstream, share
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.expr import Expr, lookup, number, substitute, table, tables_of
 from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.planning.binding import Binding
+
+T = TypeVar("T")
 
 
 class Options(NamedTuple):
@@ -39,7 +41,10 @@ class Job:
     sinks: Table | None  # one logit for each of this call's heads
     blocks: Blocks | None
     needs_grad: bool
+    returns_lse: bool = False  # to the caller; `problem.wants_lse` includes our own uses
+    seed: int | Tensor | None = None  # for a backend that draws its own dropout
     backend: str = "auto"
+    may_fall_back: bool = False
     is_scattered: bool = False  # a rank's share of the tokens will be run, not all of them
 
     @staticmethod
@@ -92,10 +97,11 @@ class Job:
         )
         needs_grad = options.needs_grad or any(v.requires_grad for v in values.values())
         job = Job(binding, problem, tuple(values), sinks, blocks or None, needs_grad)
-        return job, list(values.values())
+        return replace(job, returns_lse=options.return_lse, seed=seed), list(values.values())
 
-    def on(self, backend: str, q: Tensor, k: Tensor, v: Tensor, failed: str | None = None) -> Job:
-        return replace(self, backend=choice.choose(backend, q, k, v, self, failed))
+    def on(self, backend: str, q: Tensor, k: Tensor, v: Tensor) -> Job:
+        chosen = choice.choose(backend, q, k, v, self)
+        return replace(self, backend=chosen, may_fall_back=backend == "auto" and chosen == "flex")
 
     def kernel(self, q: Tensor) -> Kernel | None:
         """None if the backend runs the whole job under autograd."""
@@ -117,11 +123,30 @@ class Job:
         return choice.backend(self.backend).attend(q, k, v, job)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Rows:
+        return self._or_fallback(q, k, v, lambda job: job._forward(q, k, v))
+
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads:
+        return self._or_fallback(q, k, v, lambda job: job._backward(q, k, v, up))
+
+    def _or_fallback(self, q: Tensor, k: Tensor, v: Tensor, run: Callable[[Job], T]) -> T:
+        if not self.may_fall_back:
+            return run(self)
+        if not fallback.failure(q, v, self):
+            try:
+                result = run(self)
+            except KernelFailure as error:
+                fallback.note_failure(q, v, self, error)
+            else:
+                fallback.note_success(q, v, self)
+                return result
+        return run(self.on("auto", q, k, v))
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor) -> Rows:
         if (kernel := self.kernel(q)) is None:
             return self.attend(q, k, v, [source.value for source in self.inputs])
         return self.with_sinks(kernel.forward(q, k, v, self.problem))
 
-    def backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads:
+    def _backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads:
         if (kernel := self.kernel(q)) is None:
             return self._backward_by_recomputing(q, k, v, up)
         # Given the output and log-sum-exp with the sinks in them, the rest needs no change.
@@ -151,7 +176,7 @@ class Job:
         q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
         with torch.enable_grad():
             rows = self.attend(q, k, v, [leaves.get(s, s.value) for s in self.inputs])
-        results = [rows.out] if up.grad_lse is None else [rows.out, rows.lse]
+        results = [rows.out] if up.grad_lse is None or rows.lse is None else [rows.out, rows.lse]
         dq, dk, dv, *more = torch.autograd.grad(
             results,  # type: ignore[arg-type]
             [q, k, v, *leaves.values()],

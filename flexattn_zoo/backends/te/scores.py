@@ -1,0 +1,140 @@
+"""Read a score change as TE's are made: a softcap, and then either ALiBi or a bias."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo.backends.te.request import BiasKind, Unsupported
+from flexattn_zoo.backends.te.segments import CPU, Segments
+from flexattn_zoo.formula import linear
+from flexattn_zoo.formula.evaluate import Formula, evaluate, grid, index, run
+from flexattn_zoo.formula.expr import SCORE, Expr, K, Q, tables_of, walk, with_dtype
+
+_INERT = ("cast", "lookup", "table", "number", "variable")
+
+
+@dataclass(frozen=True)
+class Scores:
+    heads: int
+    softcap: float = 0.0
+    slopes: tuple[float, ...] | None = None
+    centre: Tensor | None = None  # for each row, the `q - k` at which ALiBi's distance is 0
+    bias: Expr | None = None
+
+    @property
+    def largest_table(self) -> int:
+        tables = tables_of(self.bias) if self.bias else []
+        return max((n.static.value.numel() for n in tables), default=0)
+
+    @property
+    def _is_given(self) -> bool:
+        """Whether the bias is only read from a tensor. A formula may be NaN at hidden pairs."""
+        assert self.bias is not None
+        return all(n.op in _INERT or not n.dtype.is_floating_point for n in walk(self.bias))
+
+    def bias_kind(self, segments: Segments) -> BiasKind | None:
+        if self.bias is None:
+            return None
+        is_per_row = "b" in self.bias.reads or not (self._is_given or _rows_are_alike(segments))
+        batch = segments.shape[0] if is_per_row else 1
+        heads = self.heads if "h" in self.bias.reads else 1
+        return BiasKind(batch, heads, _is_learned(self.bias))
+
+    def bias_for(self, segments: Segments, like: Tensor) -> Tensor:
+        """`[batch or 1, heads or 1, queries, keys]`, over the one segment of each row."""
+        kind, (q_len, kv_len) = self.bias_kind(segments), segments.longest
+        assert self.bias is not None and kind is not None
+        shape = (kind.batch, kind.heads, q_len, kv_len)
+        at = grid(shape, like.device)
+        at["q"], at["k"] = at["q"] + int(segments.q0[0]), at["k"] + int(segments.k0[0])
+        if not self._is_given:  # at a hidden pair, take the value of a visible one
+            bounds = (segments.q1, segments.k0, segments.k1, segments.low, segments.high)
+            q1, k0, k1, low, high = (
+                x[: kind.batch, None, None, None].to(like.device) for x in bounds
+            )
+            q = at["q"] = at["q"].minimum(q1 - 1)
+            at["k"] = at["k"].clamp(k0.maximum(q - high), (k1 - 1).minimum(q - low))
+        formula = Formula(with_dtype(self.bias, torch.float64, torch.float32))
+        values = run(formula.steps, formula.tensors(like.device), at, index)
+        return values.to(like.dtype).expand(shape).contiguous()
+
+
+def _rows_are_alike(segments: Segments) -> bool:
+    bands = torch.stack([segments.low, segments.high], 1)
+    return segments.is_uniform and bool((bands == bands[:1]).all())
+
+
+def _is_learned(expr: Expr) -> bool:
+    return any(n.static.live for n in tables_of(expr))
+
+
+def read_scores(score: Expr | None, shape: Sequence[int]) -> Scores:
+    core, added = _split(score or SCORE)
+    softcap = 0.0 if core is SCORE else _softcap(core)
+    if len(added) == 1 and (found := _alibi(*added[0], shape)):
+        return Scores(shape[1], softcap, *found)
+    terms = [term if sign > 0 else term * -1 for sign, term in added]
+    return Scores(shape[1], softcap, bias=functools.reduce(Expr.__add__, terms) if terms else None)
+
+
+def _split(score: Expr) -> tuple[Expr, list[tuple[int, Expr]]]:
+    """What is done to the score itself, and the signed terms that are added afterwards."""
+    added = []
+    while score.op in ("add", "sub"):
+        inner, term = score.args
+        if score.op == "add" and "score" in term.reads:
+            inner, term = term, inner
+        if "score" in term.reads:
+            break
+        added.append((1 if score.op == "add" else -1, term))
+        score = inner
+    return score, added
+
+
+def _softcap(core: Expr) -> float:
+    """The `cap` of `cap * tanh(score / cap)`."""
+    if core.op == "mul":
+        outer, squashed = sorted(core.args, key=lambda factor: "score" in factor.reads)
+        if squashed.op == "tanh" and squashed.args[0].op == "div":
+            inner, divisor = squashed.args[0].args
+            if not (outer.reads or divisor.reads or _is_learned(outer * divisor)):
+                cap, same = (float(evaluate(n, grid([1] * 4, CPU))) for n in (outer, divisor))
+                if inner is SCORE and cap == same and 0 < cap < math.inf:
+                    return cap
+                if cap == same and _split(inner)[0] is SCORE:
+                    raise Unsupported(
+                        "TE caps the scores before it adds ALiBi or a bias, not after"
+                    )
+    raise Unsupported("TE changes scores only by a fixed softcap, and by adding ALiBi or a bias")
+
+
+def _alibi(sign: int, term: Expr, shape: Sequence[int]) -> tuple[tuple[float, ...], Tensor] | None:
+    """The slopes and the centres, if `sign * term` is `-slope[h] * |q - k - centre[b]|`."""
+    term = _uncast(term)
+    if term.op != "mul" or _is_learned(term):
+        return None
+    slope, distance = sorted(term.args, key=lambda factor: "k" in factor.reads)
+    distance = _uncast(distance)
+    if not slope.reads <= {"h"} or distance.op != "abs":
+        return None
+    weights = linear.terms(distance.args[0])
+    direction = weights.pop(Q, 0)
+    if abs(direction) != 1 or weights.pop(K, 0) != -direction:
+        return None
+    offset, at = linear.total(weights), grid((*shape[:2], 1, 1), CPU)
+    if not offset.reads <= {"b"}:
+        return None
+    slopes = -sign * evaluate(slope, at).flatten().expand(shape[1])
+    return tuple(slopes.tolist()), -direction * evaluate(offset, at).flatten().expand(shape[0])
+
+
+def _uncast(expr: Expr) -> Expr:
+    while expr.op == "cast" and expr.dtype.is_floating_point:
+        expr = expr.args[0]
+    return expr

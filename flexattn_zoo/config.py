@@ -16,7 +16,9 @@ from typing import Any
 import yaml
 
 from flexattn_zoo.backends import NAMES
+from flexattn_zoo.parallel.layouts import LAYOUTS
 from flexattn_zoo.parallel.projections import Overlap
+from flexattn_zoo.parallel.sharded import EXCHANGES
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import parse
 
@@ -25,8 +27,8 @@ __all__ = ["Config", "ModelShape", "load_config"]
 _SUFFIXES = (".yaml", ".yml", ".json")
 _CHOICES = {
     "backend": ("auto", *NAMES),
-    "layout": ("zigzag", "contiguous", "balanced"),
-    "exchange": ("needed", "all_gather", "heads"),
+    "layout": LAYOUTS,
+    "exchange": EXCHANGES,
 }
 _FLAGS = ("allow_future", "compile")
 _KEYS = ("variant", "imports", *_CHOICES, *_FLAGS, "overlap", "model")

@@ -16,7 +16,7 @@ import flexattn_zoo as fz
 from flexattn_zoo.config import Config
 
 from . import settings
-from .inputs import Call, find_microbatch
+from .inputs import Call, find_microbatch, is_first_use
 from .microbatch import Microbatch
 from .settings import SINKS
 
@@ -117,10 +117,11 @@ class FlexCoreAttention(MegatronModule):
         """`[tokens, batch, heads, dim]` to `[tokens, batch, heads * dim]`; packed, no batch."""
         packed = query.dim() == 3
         q, k, v = ((x[:, None] if packed else x).permute(1, 2, 0, 3) for x in (query, key, value))
-        step = self.prepared
+        step, check_ranks = self.prepared, False
         if step is None:
             inputs = (attention_mask, attention_bias, packed_seq_params)
             step = self.prepare(q.shape[2], q.shape[0], q.device, *inputs, kv_len=k.shape[2])
+            check_ranks = is_first_use(packed_seq_params)
         options: dict[str, Any] = {
             "data": step.data,
             "params": {key: getattr(self, name) for key, name in self.names.items()} | step.params,
@@ -135,7 +136,7 @@ class FlexCoreAttention(MegatronModule):
         if step.group is None:
             out = fz.attention(q, k, v, step.plan, **options)
         else:
-            options |= {"exchange": self.exchange, "check_ranks": False}
+            options |= {"exchange": self.exchange, "check_ranks": check_ranks}
             out = fz.parallel.attention(q, k, v, step.plan, step.group, **options)
         if self.tracks_logits:
             out, max_logits = out

@@ -84,6 +84,7 @@ def _patches() -> Iterator[Patch]:
     yield torch.Tensor, "cuda", lambda tensor, *_, **__: tensor
     yield torch.Tensor, "type", _named_as_cuda(torch.Tensor.type)
     yield dist, "all_to_all_single", _with_integer_splits(dist.all_to_all_single)
+    yield dist, "all_gather", _with_uneven_sizes(dist.all_gather)
 
     norm = import_module("megatron.core.transformer.torch_norm").WrappedTorchNorm
     yield norm, "__new__", staticmethod(_allowing_sequence_parallel(norm.__new__))
@@ -150,6 +151,25 @@ def _with_integer_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
         return all_to_all(output, input, *sizes, *args, **options)
 
     return all_to_all_single
+
+
+def _with_uneven_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Under TP, MoE layers gather tensors of different sizes, which NCCL can do and gloo cannot."""
+
+    def gather(
+        tensor_list: list[torch.Tensor],
+        tensor: torch.Tensor,
+        group: Any = None,
+        async_op: bool = False,
+    ) -> Any:
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return all_gather(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for rank, part in enumerate(tensor_list):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
 
 
 def _allowing_sequence_parallel(new_norm: Callable[..., Any]) -> Callable[..., Any]:

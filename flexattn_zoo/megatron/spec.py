@@ -2,10 +2,9 @@
 
 import copy
 import dataclasses
-import functools
 import os
 from importlib import import_module
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import gpt_layer_specs
@@ -15,6 +14,7 @@ from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from flexattn_zoo.config import Config, ConfigSource, load_config
 
 from .attention import FlexCoreAttention
+from .guard import guarded
 from .settings import refuse_unsupported
 
 Spec = TypeVar("Spec")
@@ -71,7 +71,7 @@ def _swap_core(layer: ModuleSpec, config: Config) -> ModuleSpec:
     attention.submodules.core_attention = ModuleSpec(
         FlexCoreAttention, params={"attention_config": config, "replaces_te": replaces_te}
     )
-    attention.module = _guarded(attention.module)
+    attention.module = guarded(attention.module)
     if config.overlap:
         layer = import_module(f"{__package__}.overlap").with_overlap(layer, config.overlap)
     if config.compile:
@@ -85,31 +85,6 @@ class _Refused:
             f"{core} chooses its own keys and cannot run a variant. Turn off "
             "experimental_attention_variant, or take such layers out of the hybrid pattern"
         )
-
-
-class _Guard:
-    """Closes the two routes by which Megatron's attention would go around its core."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not isinstance(getattr(self, "core_attention", None), FlexCoreAttention):
-            raise ValueError(
-                "The variant's core attention was replaced after with_flex_attention. Megatron's "
-                "builders do that under attention_backend=local: set it to auto"
-            )
-
-    def flash_decode_and_prefill(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(
-            "Megatron's dynamic batching calls FlashAttention directly, and would bypass the "
-            "variant. Decode with a StaticInferenceContext."
-        )
-
-
-@functools.cache
-def _guarded(attention: type) -> type:
-    if issubclass(attention, _Guard):
-        return attention
-    return type(attention.__name__, (_Guard, attention), {"__module__": __name__})
 
 
 def config_from_environment() -> Config:

@@ -40,9 +40,9 @@ class DenseAttention(MegatronModule):
         return torch.einsum("bhij,jbhd->ibhd", (scores - total).exp(), value).flatten(2)
 
 
-def oracle(rule, shapes=None, model_options=None, **options):
-    """The unsharded model under `rule`. It lays the ranks out as plain replicas."""
-    harness.set_up()
+def oracle(rule, shapes=None, model_options=None, layout=None, **options):
+    """The model under `rule`. By default it is unsharded, and the ranks are plain replicas."""
+    harness.set_up(**layout or {})
     config = harness.make_config(**options)
     spec = copy.deepcopy(harness.stock_spec(config))
     core = ModuleSpec(DenseAttention, params={"rule": rule, "shapes": shapes or {}})
@@ -153,12 +153,15 @@ def scheduled(model, tokens, inputs, positions, counts):
 
 
 def assert_same(got, expected):
-    """Equal up to float32 rounding, relative to each tensor's largest entry."""
+    """Equal up to float32 rounding, relative to each tensor's largest entry.
+
+    A scalar is a sum of terms of about 1 that may cancel, so it is held to their size.
+    """
     pairs = {name: (grad, expected.gradients[name]) for name, grad in got.gradients.items()}
     if got.logits is not None:
         pairs["logits"] = got.logits, expected.logits
     for name, (a, b) in pairs.items():
-        error, size = (a - b).abs().max(), b.abs().max()
+        error, size = (a - b).abs().max(), b.abs().max().clamp(min=0 if b.dim() else 1)
         assert a.shape == b.shape and error <= 1e-4 * size, f"{name}: off by {error} in {size}"
 
 

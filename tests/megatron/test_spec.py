@@ -144,9 +144,9 @@ def test_a_core_that_is_replaced_behind_our_back_is_noticed():
         harness.make_model(config, spec)
 
 
-def hybrid_model(attention):
+def hybrid_model(attention, positions="rope", **options):
     """Attention and MLP layers in Megatron's hybrid stack; its Mamba layers need CUDA."""
-    config = harness.make_config(num_layers=4, is_hybrid_model=True)
+    config = harness.make_config(num_layers=4, is_hybrid_model=True, **options)
     if importlib.util.find_spec("megatron.core.models.hybrid"):
         from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec as stack
         from megatron.core.models.hybrid.hybrid_model import HybridModel as Model
@@ -167,7 +167,7 @@ def hybrid_model(attention):
     if hasattr(parts, "final_norm"):
         parts.final_norm = parts.attention_layer.submodules.input_layernorm
     stack = fzm.with_flex_attention(stack, attention) if attention else stack
-    model = Model(config, stack, harness.VOCAB, 64, position_embedding_type="rope", **pattern)
+    model = Model(config, stack, harness.VOCAB, 64, position_embedding_type=positions, **pattern)
     harness.fill(model)
     return model
 
@@ -178,12 +178,26 @@ def test_a_hybrid_stack_equals_stock_attention_under_context_parallelism():
     harness.set_up()
     expected = runs.apart(hybrid_model(None), tokens, [(0, 8), (8, 32)])
     harness.set_up(cp=2)
-    model = hybrid_model("causal()")
-    model.config.calculate_per_token_loss = True
+    model = hybrid_model("causal()", calculate_per_token_loss=True)
     got = runs.planned_split(model, tokens, cu_seqlens=torch.tensor([0, 8, 32]))
     runs.assert_same(got, expected)
     with pytest.raises(ValueError, match=r"With a hybrid model.*layout: zigzag"):
         runs.shard_batch(hybrid_model({"variant": "causal()", "layout": "balanced"}), tokens)
+
+
+@on_ranks(4)
+def test_megatron_s_contiguous_layout():
+    if not hasattr(harness.TransformerConfig, "attention_cp_layout"):
+        pytest.skip("this Megatron-Core has no attention_cp_layout")
+    tokens, attention = harness.make_tokens(2, 32), "causal() & alibi()"
+    harness.set_up()
+    expected = runs.whole(hybrid_model(attention, "none"), tokens)
+    harness.set_up(cp=4)
+    layouts = {"attention_cp_layout": "contiguous", "linear_cp_layout": "contiguous"}
+    model = hybrid_model(attention, "none", calculate_per_token_loss=True, **layouts)
+    mine = torch.arange(32).chunk(4)[torch.distributed.get_rank()]
+    inputs = {"input_ids": tokens[:, mine], "position_ids": None, "attention_mask": None}
+    runs.assert_same(runs.scheduled(model, tokens, inputs, mine, torch.ones(2, 8)), expected)
 
 
 @on_ranks(1)

@@ -96,17 +96,29 @@ class _Region:
                 f"{name}.{method} was replaced on the instance, and compiling would bypass the "
                 "replacement. Override it in a subclass, or use a hook."
             )
-        self.shared, self.name, self.kind, self.module = shared, name, kind, module
-        self.method, self.function = method, getattr(type(module), method)
-        outside = set(module.mlp.modules()) if method != "forward" else ()
-        self.inner = [m for m in module.modules() if m is not module and m not in outside]
+        self.shared, self.name, self.kind = shared, name, kind
+        self.module, self.method = module, method
+        self.makeup: list[tuple[Any, ...]] = []
+        self._follow_changes()
+
+    def _follow_changes(self) -> None:
+        """Adapters and quantizers swap modules or classes later; no stand-in may hide theirs."""
+        module = self.module
+        skipped = module.mlp if self.method != "forward" else None
+        self.inner = [
+            m for part in module.children() if part is not skipped for m in part.modules()
+        ]
+        makeup = [(m, type(m), vars(m).get("forward")) for m in self.inner]
+        makeup.append((module, type(module)))
+        if makeup == self.makeup:
+            return
         attention = getattr(module, "self_attention", module)
         self.attention = attention if isinstance(attention, Attention) else None
-        self.stand_ins = [
-            stand_in for m in (module, *self.inner) for stand_in in compile_standins.for_module(m)
-        ]
-        if hasattr(module, "config"):
-            self.stand_ins += compile_standins.for_megatron(module.config)
+        self.function = getattr(type(module), self.method)
+        self.stand_ins = list(compile_standins.for_megatron())
+        for part in (module, *self.inner):
+            self.stand_ins += compile_standins.for_module(part)
+        self.makeup = makeup
 
     @property
     def advice(self) -> str:
@@ -114,7 +126,9 @@ class _Region:
             return "Its core attention is not flexattn_zoo's: build it with with_flex_attention."
         return "Make that code traceable, or move it to a hook on the layer itself."
 
+    @torch.compiler.disable  # a model that is itself under torch.compile stops tracing here
     def __call__(self, *args: Any, **inputs: Any) -> Any:
+        self._follow_changes()
         x, args = (args[0], args[1:]) if args else (inputs.pop("hidden_states"), ())
         if self.attention and args:
             inputs["attention_mask"], args = args[0], args[1:]

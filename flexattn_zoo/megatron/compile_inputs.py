@@ -3,6 +3,7 @@
 The graph then sees no document boundaries: only a plan, and one row of RoPE angles per token.
 """
 
+import copy
 import inspect
 import math
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ def uniform(x: Tensor) -> Tensor:
 
 
 def prepare(attention: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[StandIn]:
-    """Plan this call of `attention`, and take what the plan replaces out of `inputs`."""
+    """Plan this call of `attention`, and rewrite its packed `inputs` as per-token ones."""
     core, config = attention.core_attention, attention.config
     packed = inputs.get("packed_seq_params")
     if not hasattr(core, "prepare"):
@@ -38,7 +39,9 @@ def prepare(attention: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[Stand
     tokens = x.shape[0] * (attention.pg_collection.tp.size() if config.sequence_parallel else 1)
     mask, bias = inputs.get("attention_mask"), inputs.get("attention_bias")
     yield vars(core), "prepared", core.prepare(tokens, x.shape[1], x.device, mask, bias, packed)
-    inputs.update(attention_mask=None, attention_bias=None, packed_seq_params=None)
+    if _is_thd(packed):  # with angles per token, one packed row is an ordinary batch of one
+        inputs["packed_seq_params"] = copy.copy(packed)
+        inputs["packed_seq_params"].qkv_format = "sbhd"
 
     if (rotary := getattr(attention, "rotary_pos_emb", None)) is not None:
         # Multi-latent attention has a table of its own, behind a cache that does not trace.
@@ -46,7 +49,8 @@ def prepare(attention: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[Stand
         table = rotary(length, packed_seq=_is_thd(packed))
         angles, *scale = table if isinstance(table, tuple) else (table,)
         angles = _per_token(angles, tokens, attention, packed)
-        if angles.dim() == 3:  # made for packed input, from which MLA drops the batch dimension
+        inputs["packed_seq_params"] = None  # given any, it would drop the batch dimension
+        if angles.dim() == 3:
             angles = angles.unsqueeze(1)
         known = _KnownAngles((angles, *scale) if scale else angles)
         yield vars(attention)[_torch.CHILDREN], "rotary_pos_emb", known

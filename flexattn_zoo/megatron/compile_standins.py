@@ -46,27 +46,28 @@ def standing_in(stand_ins: Iterable[StandIn]) -> Iterator[None]:
                 namespace[name] = value
 
 
-def for_megatron(config: Any) -> Iterator[StandIn]:
-    """Stand-ins for Megatron's functions, and for fused kernels that Inductor fuses anew."""
+def for_megatron() -> Iterator[StandIn]:
+    """Stand-ins for the functions that Megatron's layers call."""
     yield vars(tensor_parallel), "checkpoint", _recompute
     yield vars(tensor_parallel), "CheckpointWithoutOutput", _RecomputedOutput
     layer = vars(import_module("megatron.core.transformer.transformer_layer"))
     yield layer, "make_viewless_tensor", _unchanged  # done again outside the graph
     yield vars(import_module("megatron.core.transformer.attention")), "SplitAlongDim", None
     yield vars(tensor_parallel.mappings), "get_tensor_model_parallel_group_if_none", _tp_group
-    yield vars(config), "apply_rope_fusion", False
-    yield vars(config), "fused_single_qkv_rope", False
     yield from _private.profiling_stand_ins()
 
 
 def for_module(module: Any) -> Iterator[StandIn]:
+    """Stand-ins for one module's own methods and settings."""
     own = vars(module)
     if is_linear(module):
         yield from ((own, name, value) for name, value in _linear_forward(module).items())
-    elif _is_fused_norm(module):
+    elif _is_fused_norm(module) and "forward" not in own:
         yield own, "forward", MethodType(_normalize, module)
     elif isinstance(module, Attention):
         yield own, _private.RECOMPUTE_CORE, MethodType(_recompute_core, module)
+        yield vars(module.config), "apply_rope_fusion", False  # Inductor fuses it instead
+        yield vars(module.config), "fused_single_qkv_rope", False
         if no_rope := module.config.no_rope_freq:
             # The number is read only to index this list; layers with equal entries share a graph.
             yield own, "layer_number", no_rope.index(no_rope[module.layer_number - 1]) + 1

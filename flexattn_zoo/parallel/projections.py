@@ -23,6 +23,7 @@ METHODS = ("auto", "chunked", "async_tp", "te")
 # Newer torch renames these two and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # a first call may ask the other ranks about their GPUs
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def linear(x: Tensor, weight: Tensor, side: str, group: str, schedule: tuple[str
     return _linear(x, weight, side, group, *schedule)
 
 
-@torch.library.custom_op("flexattn_zoo::parallel_linear", mutates_args=())
+@torch.library.custom_op("flexattn_zoo::parallel_linear", mutates_args=(), tags=_TAGS)
 def _linear(
     x: Tensor, weight: Tensor, side: str, group: str, forward: str, backward: str
 ) -> Tensor:
@@ -127,7 +128,7 @@ def _(x: Tensor, weight: Tensor, side: str, group: str, forward: str, backward: 
     return x.new_empty(tokens, *x.shape[1:-1], weight.shape[0])
 
 
-@torch.library.custom_op("flexattn_zoo::parallel_linear_backward", mutates_args=())
+@torch.library.custom_op("flexattn_zoo::parallel_linear_backward", mutates_args=(), tags=_TAGS)
 def _gradients(
     grad: Tensor, x: Tensor, weight: Tensor, side: str, group: str, how: str, frozen: bool
 ) -> tuple[Tensor, Tensor]:

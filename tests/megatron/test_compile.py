@@ -219,6 +219,35 @@ def test_a_break_or_the_limit_is_an_error_that_names_the_place():
 
 
 @on_ranks(1)
+def test_a_linear_changed_after_compiling_is_not_bypassed():
+    model, tokens = runs.ours(VARIANT, num_layers=1), harness.make_tokens(2, 16)
+    linear, reference = model.decoder.layers[0].mlp.linear_fc2, runs.ours(VARIANT, num_layers=1)
+    megatron.compile_layers(model, backend="eager")
+
+    class Halved(type(linear)):
+        def forward(self, x):
+            return F.linear(x, self.weight / 2), None
+
+    linear.__class__ = Halved
+    reference.decoder.layers[0].mlp.linear_fc2.weight.data /= 2
+    torch.testing.assert_close(model(tokens, None, None), reference(tokens, None, None))
+
+
+@on_ranks(1)
+def test_dense_masks_and_biases_reach_the_graph():
+    def passes(model):
+        for seed in range(2):
+            generator = torch.Generator().manual_seed(seed)
+            bias = torch.randn(1, 4, 16, 16, generator=generator).requires_grad_()
+            hidden = (torch.rand(2, 1, 16, 16, generator=generator) < 0.3).tril(-1)
+            inputs = {"extra_block_kwargs": {"attention_bias": bias}}
+            logits, gradients = runs.whole(model, harness.make_tokens(2, 16), hidden, **inputs)
+            yield runs.Result(logits, gradients | {"bias": bias.grad})
+
+    assert len(compare(lambda model: list(passes(model))).graphs) == 1
+
+
+@on_ranks(1)
 def test_the_stock_core_is_named_as_the_cause():
     model = runs.stock()
     megatron.compile_layers(model, backend="eager")

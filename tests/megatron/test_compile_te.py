@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import types
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -86,7 +87,13 @@ def build(device, use_te, overlap=None, **options):
     else:
         spec = specs.get_gpt_layer_local_spec(qk_layernorm=True, normalization=config.normalization)
     spec = megatron.with_flex_attention(spec, {"variant": "causal()", "overlap": overlap or False})
-    with mock.patch.object(torch.cuda, "is_available", return_value=True):  # TE insists
+    with ExitStack() as stack:
+        if device == "cpu":  # TE insists on a GPU, and on Userbuffers before any overlap
+            stack.enter_context(mock.patch.object(torch.cuda, "is_available", return_value=True))
+            base = "transformer_engine.pytorch.module.base"
+            stack.enter_context(
+                mock.patch.multiple(base, _ub_initialized=True, _ub_communicators={})
+            )
         return build_module(spec, config=config, layer_number=1).to(device)
 
 
@@ -127,12 +134,8 @@ def compiled_graphs(device, overlap, options):
 
 
 def userbuffer_flags(overlap, options, then_compile=False):
-    start("cpu")
-    from transformer_engine.pytorch.module import base
-
     try:
-        with mock.patch.multiple(base, _ub_initialized=True, _ub_communicators={}):
-            layer = build("cpu", True, overlap, **options)
+        layer = build("cpu", True, overlap, **options)
         if then_compile:
             megatron.compile_layers(layer)
     except ValueError as error:
@@ -141,20 +144,20 @@ def userbuffer_flags(overlap, options, then_compile=False):
     return [{flag for flag in FLAGS if getattr(linear, flag)} for linear in linears]
 
 
+BUFFERS = {"tp_comm_overlap": True}
 LAYERS = {
     "LayerNorm with biases": (None, {}),
     "RMSNorm, overlapped": (True, {"normalization": "RMSNorm", "add_bias_linear": False}),
 }
-BUFFERS = {"tp_comm_overlap": True}
 ROW = {"ub_overlap_rs_fprop", "ub_overlap_ag_dgrad"}
 BULK = {"ub_bulk_dgrad", "ub_bulk_wgrad"}
 MAPPINGS = [
     ((True, BUFFERS), [{"ub_overlap_ag_fprop", *BULK}, ROW]),
     (({"method": "te", "all_gather": False}, BUFFERS), [BULK, {"ub_overlap_rs_fprop"}]),
-    (({"reduce_scatter_dgrad": True}, BUFFERS), [{"ub_overlap_ag_fprop", "ub_overlap_rs_dgrad"}, ROW]),
+    (({"reduce_scatter_dgrad": True}, BUFFERS), [{*FLAGS[:2]}, ROW]),
     (({"bulk": False, "reduce_scatter": False}, BUFFERS), [{FLAGS[0]}, {"ub_overlap_ag_dgrad"}]),
     ((True, {}), [set(), set()]),
-]  # fmt: skip
+]
 CONFLICTS = {
     "method te and tp_comm_overlap=False": ({"method": "te"}, {}),
     "method chunked and tp_comm_overlap=True": ({"method": "chunked"}, BUFFERS),
@@ -168,13 +171,14 @@ def outcomes():
     if not TE_PYTHON.is_dir():
         pytest.skip("needs TransformerEngine's Python wheel, which `make setup` installs")
     cases = {name: (compiled_graphs, "cpu", *case) for name, case in LAYERS.items()}
+    cases["Userbuffers"] = (compiled_graphs, "cpu", None, BUFFERS)  # torch's overlap takes over
     cases |= {index: (userbuffer_flags, *case) for index, (case, _) in enumerate(MAPPINGS)}
     cases |= {message: (userbuffer_flags, *case) for message, case in CONFLICTS.items()}
     return launch(2, cases)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, "Userbuffers"])
 def test_a_te_layer_is_one_graph_that_equals_the_local_layer(outcomes, name):
     assert outcomes[name] == [1, 1]
 

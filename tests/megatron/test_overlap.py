@@ -10,19 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flexattn_zoo.parallel import projections
 from flexattn_zoo.parallel.projections import Overlap
+from tests.megatron.remote import Lazy, on_ranks
 from tests.ranks import launch
+
+harness, runs = Lazy("tests.megatron.harness"), Lazy("tests.megatron.runs")
 
 OPTIONS = {
     "default": True,
     "bulk": {"method": "chunked", "bulk": True},
     "blocking": {"all_gather": False, "reduce_scatter": False, "reduce_scatter_dgrad": False}
     | {"bulk": False},
-}
-MODELS = {
-    "attention": ({}, True),
-    "mlp and biases": ({"add_bias_linear": True}, {"mlp": True}),
-    "bulk": ({"num_query_groups": 2}, {"bulk": True}),
-    "latent": ({"multi_latent_attention": True}, True),
 }
 
 
@@ -57,7 +54,7 @@ def test_options_choose_the_schedule():
 
 @functools.cache
 def group_of(size):
-    return dist.new_subgroups(size)[0]
+    return dist.group.WORLD if size == dist.get_world_size() else dist.new_subgroups(size)[0]
 
 
 def errors_against_one_process(size, options, device="cpu", frozen=False):
@@ -87,7 +84,27 @@ def errors_against_one_process(size, options, device="cpu", frozen=False):
     return errors
 
 
-def errors_of_async_tp_calls():
+@on_ranks(4)
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_equals_an_unsplit_linear(size, name):
+    errors = errors_against_one_process(size, OPTIONS[name])
+    errors += errors_against_one_process(size, OPTIONS[name], frozen=True)
+    assert len(errors) == 10 and max(errors) < 1e-13
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_equals_an_unsplit_linear_on_gpus():
+    options = {**OPTIONS, "chunked": {"method": "chunked"}}  # by default, async_tp where it runs
+    cases = {name: (errors_against_one_process, 2, o, "cuda") for name, o in options.items()}
+    results = launch(2, cases, backend="nccl")
+    assert all(max(errors) < 1e-13 for name in cases for errors in results[name])
+
+
+@on_ranks(4)
+def test_async_tp_operators_get_the_right_arguments():
     """Torch's operators have no CPU kernel, but ship a plain form that defines their meaning."""
     from torch.distributed import _symmetric_memory as ops
 
@@ -97,22 +114,31 @@ def errors_of_async_tp_calls():
     with mock.patch.object(projections, "_async_tp_obstacle", return_value=None):
         errors = errors_against_one_process(4, {"method": "async_tp"})
     library._destroy()
-    return errors
+    assert max(errors) < 1e-13
 
 
-def checked_operator():
+@on_ranks(4)
+def test_operator_passes_opcheck():
     for side in ("column", "row"):
         x, weight = torch.randn(4, 2, 8).requires_grad_(), torch.randn(6, 8).requires_grad_()
         arguments = (x, weight, side, group_of(2).group_name, "chunked", "chunked")
         torch.library.opcheck(torch.ops.flexattn_zoo.parallel_linear, arguments)
 
 
-def dtypes_under_autocast():
+@on_ranks(4)
+def test_follows_autocast():
     x, weight = torch.randn(4, 2, 8).requires_grad_(), torch.randn(6, 8).requires_grad_()
     with torch.autocast("cpu", torch.bfloat16):
         out = projections.linear(x, weight, "row", group_of(2).group_name, ("auto", "auto"))
     out.sum().backward()
-    return out.dtype, weight.grad.dtype
+    assert (out.dtype, weight.grad.dtype) == (torch.bfloat16, torch.float32)
+
+
+@on_ranks(4)
+def test_tokens_that_do_not_split_are_refused():
+    x, weight = torch.ones(5, 8), torch.ones(6, 8)
+    with pytest.raises(ValueError, match="cannot split 5 tokens over 2 ranks"):
+        projections.linear(x, weight, "row", group_of(2).group_name, ("chunked", "chunked"))
 
 
 class Events(TorchDispatchMode):
@@ -151,125 +177,61 @@ def order_of_events(options):
     return logs
 
 
-def model_errors(tp, settings, overlap):
-    from flexattn_zoo.megatron import with_flex_attention
-    from tests.megatron import harness
-
-    harness.set_up(tp=tp)
-    config = harness.make_config(sequence_parallel=True, **settings)
-    results, keys = [], []
-    for extra in ({}, {"overlap": overlap}):
-        spec = with_flex_attention(harness.stock_spec(config), {"variant": "causal()", **extra})
-        model = harness.make_model(config, spec)
-        with torch.profiler.profile() as profile:
-            logits = model(harness.make_tokens(2, 16), None, None)
-        logits.square().mean().backward()
-        results.append({"logits": logits.detach(), **harness.whole_gradients(model)})
-        sharded = model.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})
-        keys.append((list(model.state_dict()), {k: v.key for k, v in sharded.items()}))
-    torch.testing.assert_close(results[1], results[0])
-    assert keys[0] == keys[1]
-    return sum(event.name == "flexattn_zoo::parallel_linear" for event in profile.events())
-
-
-def refusal(settings, overlap, tp=2):
-    from flexattn_zoo.megatron.overlap import with_overlap
-    from tests.megatron import harness
-
-    harness.set_up(tp=tp)
-    config = harness.make_config(**{"sequence_parallel": tp > 1, **settings})
-    try:
-        model = harness.make_model(config, with_overlap(harness.stock_spec(config), overlap))
-        model(harness.make_tokens(1, 8), None, torch.zeros(1, 1, 8, 8, dtype=torch.bool))
-    except ValueError as error:
-        return str(error)
-
-
-REFUSALS = {
-    "overlap and sequence_parallel=False conflict": ({"sequence_parallel": False}, True),
-    "overlap.method te and the spec's RowParallelLinear conflict": ({}, {"method": "te"}),
-    "overlap conflicts with gradient_accumulation": ({"gradient_accumulation_fusion": True}, True),
-    "no kernels for cpu tensors. Use chunked or auto": ({}, {"method": "async_tp"}),
-}
-
-
-@pytest.fixture(scope="module")
-def outcomes():
-    cases = {
-        (size, name): (errors_against_one_process, size, options)
-        for size in (2, 4)
-        for name, options in OPTIONS.items()
-    }
-    cases |= {("events", name): (order_of_events, options) for name, options in OPTIONS.items()}
-    cases |= {
-        "frozen": (errors_against_one_process, 2, True, "cpu", True),
-        "async_tp": (errors_of_async_tp_calls,),
-        "opcheck": (checked_operator,),
-        "autocast": (dtypes_under_autocast,),
-        "alone": (refusal, {}, True, 1),
-    }
-    cases |= {message: (refusal, *arguments) for message, arguments in REFUSALS.items()}
-    cases |= {(name, tp): (model_errors, tp, *MODELS[name]) for name in MODELS for tp in (2, 4)}
-    return launch(4, cases)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", [*((n, name) for n in (2, 4) for name in OPTIONS), "frozen"])
-def test_equals_an_unsplit_linear(outcomes, case):
-    for errors in outcomes[case]:
-        assert len(errors) == (4 if case == "frozen" else 6)
-        assert max(errors) < 1e-13
-
-
-@pytest.mark.slow
-def test_async_tp_operators_get_the_right_arguments(outcomes):
-    assert all(max(errors) < 1e-13 for errors in outcomes["async_tp"])
-
-
-@pytest.mark.slow
-def test_operator_passes_opcheck_and_follows_autocast(outcomes):
-    outcomes["opcheck"]
-    assert outcomes["autocast"] == [(torch.bfloat16, torch.float32)] * 4
-
-
-@pytest.mark.slow
-def test_a_transfer_is_in_flight_during_each_product(outcomes):
+@on_ranks(4)
+def test_a_transfer_is_in_flight_during_each_product():
     step = "((x))"  # a receive and a send start, a product runs, and only then both are awaited
     gather, scatter = 3 * step + "x", "x" + 3 * step
-    expected = {
+    assert {name: order_of_events(options) for name, options in OPTIONS.items()} == {
         "default": {"column": f"{gather} ({scatter})x", "row": f"{scatter} {gather}x"},
         "bulk": {"column": f"{gather} (x()x)", "row": f"{scatter} {gather}x"},
         "blocking": {"column": "()x ()x()x", "row": "x() ()xx"},
     }
-    for name, logs in expected.items():
-        assert outcomes["events", name] == [logs] * 4
 
 
-@pytest.mark.slow
+@on_ranks(4)
 @pytest.mark.parametrize("tp", [2, 4])
 @pytest.mark.parametrize(
-    ("name", "per_layer"), [("attention", 2), ("mlp and biases", 4), ("bulk", 2), ("latent", 3)]
+    ("options", "overlap", "per_layer"),
+    [
+        ({}, True, 2),
+        ({"add_bias_linear": True}, {"mlp": True}, 4),
+        ({"num_query_groups": 2}, {"bulk": True}, 2),
+        ({"multi_latent_attention": True}, True, 3),
+    ],
 )
-def test_model_equals_megatrons_linears_with_the_same_keys(outcomes, name, per_layer, tp):
-    assert outcomes[name, tp] == [2 * per_layer] * 4
+def test_model_equals_megatrons_linears_with_the_same_keys(tp, options, overlap, per_layer):
+    results, keys = [], []
+    for choice in (False, overlap):
+        attention = {"variant": "causal()", "overlap": choice}
+        model = runs.ours(attention, {"tp": tp}, sequence_parallel=True, **options)
+        with mock.patch.object(projections, "linear", wraps=projections.linear) as linear:
+            results.append(runs.whole(model, harness.make_tokens(2, 16)))
+        sharded = model.sharded_state_dict(metadata={"dp_cp_group": dist.group.WORLD})
+        keys.append((list(model.state_dict()), {k: v.key for k, v in sharded.items()}))
+    runs.assert_same(results[1], results[0])
+    assert keys[0] == keys[1]
+    assert linear.call_count == 2 * per_layer
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("message", REFUSALS)
-def test_conflicts_name_both_sides(outcomes, message):
-    assert all(message in error for error in outcomes[message])
+@on_ranks(4)
+@pytest.mark.parametrize(
+    ("options", "overlap", "message"),
+    [
+        ({"sequence_parallel": False}, True, "overlap and sequence_parallel=False conflict"),
+        ({}, {"method": "te"}, "overlap.method te and the spec's RowParallelLinear conflict"),
+        ({"gradient_accumulation_fusion": True}, True, "conflicts with gradient_accumulation"),
+        ({}, {"method": "async_tp"}, "no kernels for cpu tensors. Use chunked or auto"),
+    ],
+)
+def test_conflicts_name_both_sides(options, overlap, message):
+    attention = {"variant": "causal()", "overlap": overlap}
+    with pytest.raises(ValueError, match=message):
+        model = runs.ours(attention, {"tp": 2}, **{"sequence_parallel": True, **options})
+        model(harness.make_tokens(1, 8), None, None)
 
 
-@pytest.mark.slow
-def test_the_same_config_runs_without_tensor_parallelism(outcomes):
-    assert outcomes["alone"] == [None] * 4
-
-
-@pytest.mark.slow
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_equals_an_unsplit_linear_on_gpus():
-    options = {**OPTIONS, "chunked": {"method": "chunked"}}  # by default, async_tp where it runs
-    cases = {name: (errors_against_one_process, 2, o, "cuda") for name, o in options.items()}
-    results = launch(2, cases, backend="nccl")
-    assert all(max(errors) < 1e-13 for name in cases for errors in results[name])
+@on_ranks(4)
+def test_the_same_config_runs_without_tensor_parallelism():
+    tokens = harness.make_tokens(1, 8)
+    got = runs.whole(runs.ours({"variant": "causal()", "overlap": True}), tokens)
+    runs.assert_same(got, runs.whole(runs.ours("causal()"), tokens))

@@ -181,7 +181,7 @@ def test_data_reaches_the_layers_that_read_it():
     close(found, eager(tokens(1), attention_mask=dense).logits)
     with pytest.raises(ValueError, match=r"no layer reads flex_data\['experts'\]"):
         ours(tokens(1), flex_data={"expert": expert, "experts": expert})
-    with pytest.raises(ValueError, match="flex_data={'expert'"):
+    with pytest.raises(ValueError, match=r"flex_data=\{'expert'"):
         ours(tokens(1))
 
 

@@ -6,7 +6,7 @@ makes the call, and `trial` checks each new kind of call before it is trusted.
 
 from __future__ import annotations
 
-import zlib
+import hashlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -112,5 +112,5 @@ def _seed(job: Job) -> int | None:
     """Shards of the heads share a seed, and must not share a draw."""
     if job.seed is None:
         return None
-    shard = zlib.crc32(str(job.binding.context.head_offset).encode())
-    return (int(job.seed) ^ shard << 31) % 2**63
+    both = f"{int(job.seed)} {job.binding.context.head_offset}"
+    return int.from_bytes(hashlib.blake2b(both.encode(), digest_size=7).digest())

@@ -1,0 +1,495 @@
+"""The te backend on TransformerEngine's real code: native where installed, otherwise on CPU."""
+
+import contextlib
+import functools
+import itertools
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+import flexattn_zoo as fz
+from flexattn_zoo.backends import choice, fallback, flex
+from flexattn_zoo.backends.flex import passes
+from flexattn_zoo.backends.problem import KernelFailure
+from flexattn_zoo.backends.te import library, trial
+from tests import ranks
+from tests.oracle import assert_matches, dense_attention, indices, make_qkv, with_gradients
+from tests.te_on_cpu import IS_NATIVE, IS_THERE, te_device
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.cuda,
+    pytest.mark.skipif(not IS_THERE, reason="needs TransformerEngine; `make install` fetches it"),
+]
+
+N = 40
+SLOPES = torch.tensor([2**-2, 2**-4, 2**-6, 2**-8])[:, None, None]
+OTHER_SLOPES = [0.5, 0.0, 0.125, 0.03125]
+LENGTHS = torch.tensor([33, 9])[:, None, None, None]
+IDS = torch.tensor([[0] * 7 + [-1] * 3 + [1] + [2] * 29, [-1] * 5 + [0] * 30 + [-1] * 5])
+SAME = ((IDS[:, :, None] == IDS[:, None]) & (IDS[:, None] >= 0))[:, None]
+PLACE = (torch.arange(N) - SAME[:, 0].int().argmax(2))[:, None]
+PACKED = {"data": {"document_ids": IDS}}
+Q, K = indices(N)
+CAUSAL, FAR = K <= Q, (Q - K).abs()
+
+
+def qkv(tokens=N, keys=N, **sizes):
+    sizes = {"batch": 2, "heads": 4, "kv_heads": 2, "dim": 32, "dtype": torch.float16} | sizes
+    return make_qkv(tokens, keys, device=te_device(), **sizes)
+
+
+def te(*arguments, **options):
+    return fz.attention(*arguments, backend="te", **options)
+
+
+def penalty(slopes, distance=FAR):
+    return lambda s: s - (torch.as_tensor(slopes).view(4, 1, 1) * distance).to(s)
+
+
+def capped(s):
+    return 2 * torch.tanh(s / 2)
+
+
+def by_abs(b, h, q, k):
+    return (q - k).abs() < 4
+
+
+STEPS = torch.tensor([30, 4])[:, None, None, None] + torch.arange(3)[:, None]
+# name: (variant, the call's options, queries, what is visible, the score change)
+MAPPED = {
+    "full": ("full()", {}, N, None, None),
+    "cross": ("full()", {}, 7, None, None),
+    "causal": ("causal()", {}, N, CAUSAL, None),
+    "window": ("sliding_window(5)", {}, N, CAUSAL & (FAR < 5), None),
+    "two-sided window": ("bidirectional_window(6, 2)", {}, N, (Q - K <= 6) & (K - Q <= 2), None),
+    "one-sided window": ("bidirectional_window(99, 2)", {}, N, K - Q <= 2, None),
+    "a user's window": (fz.from_flex(by_abs), {}, N, FAR < 4, None),
+    "strictly causal": (fz.from_flex(lambda b, h, q, k: k < q), {}, N, K < Q, None),
+    "chunks": ("chunked(16)", {}, N, CAUSAL & (Q // 16 == K // 16), None),
+    "cache": ("causal()", {"q_offset": "end"}, 7, CAUSAL[-7:], None),
+    "first queries": ("causal()", {"q_offset": 0}, 7, CAUSAL[:7], None),
+    "decoding": (
+        "sliding_window(5) & alibi()",
+        {"q_offset": 20},
+        1,
+        (CAUSAL & (FAR < 5))[20:21],
+        penalty(SLOPES, FAR[20:21]),
+    ),
+    "an offset per row": (
+        "causal() & alibi()",
+        {"q_offset": torch.tensor([30, 4])},
+        3,
+        K <= STEPS,
+        penalty(SLOPES, STEPS - K),
+    ),
+    "right padding": ("causal() & padding([33, 9])", {}, N, CAUSAL & (Q < LENGTHS), None),
+    "left padding": (
+        "sliding_window(5) & padding([33, 9], side='left')",
+        {},
+        N,
+        CAUSAL & (FAR < 5) & (K >= N - LENGTHS),
+        None,
+    ),
+    "padded keys": ("padding([33, 9], keys_only=True)", {}, 7, K < LENGTHS, None),
+    "causal, padded keys": (
+        "causal() & padding([40, 9], keys_only=True)",
+        {},
+        N,
+        CAUSAL & (K < LENGTHS + 7 * (LENGTHS > 9)),
+        None,
+    ),
+    "an empty row": ("padding([40, 0])", {}, N, (LENGTHS > 9) & (K >= 0), None),
+    "nothing": ("padding(0)", {}, N, K < 0, None),
+    "documents": ("documents()", PACKED, N, SAME, None),
+    "causal documents": ("documents(causal())", PACKED, N, SAME & CAUSAL, None),
+    "chunks in documents": (
+        "documents(chunked(8))",
+        PACKED,
+        N,
+        SAME & CAUSAL & (PLACE[..., None] // 8 == PLACE[:, :, None] // 8),
+        None,
+    ),
+    "alibi": ("causal() & alibi()", {}, N, CAUSAL, penalty(SLOPES)),
+    "two-sided alibi": ("alibi()", {}, N, None, penalty(SLOPES)),
+    "other slopes": (
+        f"causal() & alibi(slopes={OTHER_SLOPES})",
+        {},
+        N,
+        CAUSAL,
+        penalty(OTHER_SLOPES),
+    ),
+    "alibi once more": ("causal() & alibi()", {}, N, CAUSAL, penalty(SLOPES)),
+    "a shard's slopes": (
+        "causal() & alibi()",
+        {"head_offset": 4, "num_heads": 8},
+        N,
+        CAUSAL,
+        penalty([2**-5, 2**-6, 2**-7, 2**-8]),
+    ),
+    "softcap": ("causal() & softcap(2.0)", {}, N, CAUSAL, capped),
+    "everything": (
+        "documents(sliding_window(5) & softcap(2.0) & alibi())",
+        PACKED,
+        N,
+        SAME & CAUSAL & (FAR < 5),
+        lambda s: penalty(SLOPES)(capped(s)),
+    ),
+}
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = (function,)
+    return function
+
+
+def mapped(name):
+    variant, options, queries, visible, change = MAPPED[name]
+    assert_matches(
+        lambda *x: te(*x, variant, **options),
+        lambda *x: dense_attention(*x, visible, change)[0],
+        qkv(queries),
+    )
+
+
+CASES |= {name: (mapped, name) for name in MAPPED}
+
+
+@case
+def a_window_of_four_holds_four_keys():
+    q, k, _ = (x.detach() * 0 for x in qkv(8, 8))
+    seen = te(q, k, torch.eye(8, 32).to(k).expand_as(k), "sliding_window(4)")[0, 0]
+    assert (seen > 0).sum(1).tolist() == [1, 2, 3, 4, 4, 4, 4, 4]
+
+
+@case
+def bfloat16_a_scale_and_unequal_head_sizes():
+    assert_matches(
+        lambda *x: te(*x, "causal()", scale=0.05),
+        lambda *x: dense_attention(*x, CAUSAL, scale=0.05)[0],
+        qkv(dim=192, v_dim=128, dtype=torch.bfloat16),
+    )
+
+
+@case
+def one_tensor_as_q_k_and_v_and_views():
+    x = qkv(batch=1, heads=1, kv_heads=1)[0]
+    assert_matches(
+        lambda x: te(*[x[:, :, 3:]] * 3, "causal()") + te(x, x, x, "full()")[:, :, 3:],
+        lambda x: (
+            dense_attention(*[x[:, :, 3:]] * 3, CAUSAL[3:, 3:])[0]
+            + dense_attention(x, x, x)[0][:, :, 3:]
+        ),
+        [x],
+    )
+
+
+def learned(*shape):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(2))
+    return values.to(te_device(), torch.float16).requires_grad_()
+
+
+@case
+def sinks_learn_in_packed_windows():
+    variant = "documents(sliding_window(5)) & sinks()"
+    assert_matches(
+        lambda q, k, v, s: te(q, k, v, variant, params={"sinks_logits": s}, **PACKED),
+        lambda q, k, v, s: dense_attention(q, k, v, SAME & CAUSAL & (FAR < 5), sinks=s)[0],
+        [*qkv(), learned(4)],
+    )
+
+
+@case
+def a_bias_learns_in_every_shape_and_with_padding():
+    masks = {"causal()": CAUSAL, "padding([33, 9])": (Q < LENGTHS) & (K < LENGTHS)}
+    for shape, (text, visible) in itertools.product([(1, 4), (2, 1), (2, 4)], masks.items()):
+        assert_matches(
+            lambda q, k, v, b, text=text: te(q, k, v, f"{text} & bias()", data={"values": b}),
+            lambda q, k, v, b, seen=visible: dense_attention(q, k, v, seen, lambda s: s + b)[0],
+            [*qkv(), learned(*shape, N, N)],
+        )
+
+
+@case
+def learned_slopes_and_formulas_become_a_bias():
+    def ours(q, k, v, w):
+        def change(score, b, h, i, j):  # NaN where j > i + 1
+            return score - w[h] * torch.log1p((i - j).float())
+
+        variant = fz.causal() & fz.from_flex(score_mod=change) & fz.alibi(slopes=w * w / 8)
+        return te(q, k, v, variant)
+
+    def dense(q, k, v, w):
+        far, w = FAR.to(q), w[:, None, None]
+        return dense_attention(q, k, v, CAUSAL, lambda s: s - w * far.log1p() - w * w / 8 * far)[0]
+
+    assert_matches(ours, dense, [*qkv(), learned(4)])
+
+
+@case
+def largest_logits():
+    q, k, v = qkv()
+    _, found = te(q, k, v, "documents(causal())", return_max_logits=True, **PACKED)
+    scores = (q.double() @ k.double().repeat_interleave(2, 1).mT).cpu() / 32**0.5
+    expected = scores.masked_fill(~(SAME & CAUSAL), -torch.inf).amax((0, 2, 3))
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=2e-3, atol=0)
+
+
+@case
+def dropout_follows_the_seed_and_leaves_the_generator_alone():
+    q, k, v = qkv()
+    drop = functools.partial(te, q, k, torch.ones_like(v), "causal()", dropout_p=0.1)
+    state = torch.cuda.get_rng_state if IS_NATIVE else torch.get_rng_state
+    before, out = state(), drop(dropout_seed=1)
+    assert state().equal(before)
+    assert abs(out.mean() - 1) < 0.05 and out.std() > 0.05
+    assert drop(dropout_seed=1).equal(out)
+    assert not drop(dropout_seed=2).equal(out)
+    assert not drop(dropout_seed=1, head_offset=4, num_heads=8).equal(out)
+
+
+def assert_same(ours, theirs, leaves):
+    found = []
+    for function in (ours, theirs):
+        torch.manual_seed(0)
+        found.append(with_gradients(function(*leaves), leaves))
+    torch.testing.assert_close(*found, rtol=2e-3, atol=2e-3)
+
+
+@case
+def a_first_use_under_checkpointing_repeats_its_dropout():
+    trial._outcome.cache_clear()
+    drop = functools.partial(te, variant_or_plan="documents(causal())", dropout_p=0.5, **PACKED)
+    assert_same(functools.partial(checkpoint, drop, use_reentrant=False), drop, qkv())
+
+
+@case
+def a_first_use_in_inference_mode_leaves_training_possible():
+    trial._outcome.cache_clear()
+    variant, inputs = f"documents(chunked(7) & alibi(slopes={[0.3] * 4}))", qkv(dim=24)
+    with torch.inference_mode():
+        expected = te(*inputs, variant, **PACKED)
+    torch.testing.assert_close(with_gradients(te(*inputs, variant, **PACKED), inputs)[0], expected)
+
+
+@case
+def it_traces_into_one_graph():
+    def layer(q, k, v, sinks, plan):
+        return te(q, k, v, plan, params={"sinks_logits": sinks}, dropout_p=0.25, dropout_seed=3) * 2
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, backend=counter)
+    for ids in (IDS, IDS.flip(1)):
+        plan = fz.plan("documents(causal()) & sinks()", N, batch=2, data={"document_ids": ids})
+        both = (functools.partial(function, plan=plan) for function in (compiled, layer))
+        assert_same(*both, [*qkv(), learned(4)])
+    assert counter.frame_count == 1
+
+
+@contextlib.contextmanager
+def never_unfused():
+    te_device()
+    from transformer_engine.pytorch.attention.dot_product_attention import backends
+
+    with mock.patch.object(backends.UnfusedDotProductAttention, "forward") as forward:
+        yield
+    forward.assert_not_called()
+
+
+@case
+def the_silent_fall_to_unfused_is_refused():
+    # cuDNN has no softcap, and FlashAttention no sinks.
+    with never_unfused(), pytest.raises(ValueError, match=r"no fused kernel.*softcap, sinks"):
+        te(*qkv(), "causal() & softcap(2.0) & sinks(logits=0.0)")
+    with pytest.raises(ValueError, match=r"bfloat16 and float16, not torch\.float32"):
+        te(*qkv(dtype=torch.float32), "causal()")
+
+
+@case
+def the_fall_is_refused_also_where_the_small_case_was_fused():
+    passed = mock.patch.object(trial, "passed", return_value=library.CUDNN)
+    with never_unfused(), passed, pytest.raises(ValueError, match="no fused kernel"):
+        te(*qkv(), "causal() & softcap(2.0) & sinks(logits=0.0)")
+
+
+@case
+def a_huge_dense_bias_is_refused():
+    q = torch.zeros((), dtype=torch.float16, device=te_device()).expand(1, 4, 65_536, 32)
+    decay = fz.from_flex(score_mod=lambda score, b, h, q, k: score - (q - k) / 100)
+    for change in (fz.alibi(slopes=OTHER_SLOPES), decay):
+        with pytest.raises(ValueError, match=r"out as [\d,]+ numbers"):
+            te(q, q, q, fz.causal() & change)
+
+
+@contextlib.contextmanager
+def faulty(fault):
+    """Put `fault(forward, *qkv, **keywords)` between us and TE."""
+    te_device()
+    module = library._imported().DotProductAttention
+    real = module.forward
+
+    def forward(self, *qkv, **keywords):
+        return fault(functools.partial(real, self), *qkv, **keywords)
+
+    trial._outcome.cache_clear()
+    with mock.patch.object(module, "forward", forward):
+        yield
+    trial._outcome.cache_clear()
+
+
+@case
+def the_first_use_catches_a_wrong_kernel():
+    def wider(forward, *qkv, window_size, **keywords):
+        return forward(*qkv, window_size=(window_size[0] + 1, 0), **keywords)
+
+    def halved_gradient(forward, q, k, v, **keywords):
+        return forward(q, (k + k.detach()) / 2, v, **keywords)
+
+    calls = itertools.count()
+
+    def unseeded(forward, *qkv, **keywords):
+        library.torch.cuda.manual_seed(next(calls))
+        return forward(*qkv, **keywords)
+
+    for fault, variant, p, culprit in [
+        (wider, "sliding_window(5)", 0.0, "the output"),
+        (halved_gradient, "causal()", 0.0, "the gradient of k"),
+        (unseeded, "causal()", 0.1, "the output"),
+    ]:
+        with faulty(fault), pytest.raises(ValueError, match=f"wrong: {culprit} is off"):
+            te(*qkv(), variant, dropout_p=p)
+
+
+@case
+def new_lengths_and_numbers_are_not_checked_again():
+    spy = mock.Mock(side_effect=lambda forward, *qkv, **keywords: forward(*qkv, **keywords))
+    with faulty(spy):
+        for tokens in (20, 30, 40):
+            te(*qkv(tokens, tokens), fz.sliding_window(tokens // 4), scale=1 / tokens)
+    assert spy.call_count == 1 + 3
+
+
+@case
+def fp8_linears_are_left_alone_and_fp8_attention_is_refused():
+    inputs = qkv()
+    from transformer_engine.common.recipe import DelayedScaling
+    from transformer_engine.pytorch import autocast, quantization
+
+    state = quantization.FP8GlobalStateManager
+    expected = te(*inputs, "causal()")
+    with mock.patch.object(state, "is_fp8_available", return_value=(True, "")):
+        with autocast(recipe=DelayedScaling()):
+            assert te(*inputs, "causal()").equal(expected)
+            assert state.is_fp8_enabled() and not state.quantization_state.global_amax_buffer
+        recipe = DelayedScaling(fp8_dpa=True)
+        with autocast(recipe=recipe), pytest.raises(ValueError, match="FP8 attention"):
+            te(*inputs, "causal()")
+
+
+@contextlib.contextmanager
+def flex_failing(passes_that_fail):
+    """Real compiles of flex fail in a backend that raises; `tiled` stands in for the other pass."""
+
+    def broken(*_):
+        raise RuntimeError("no compiler")
+
+    def kernel(q, job):
+        working = choice.backend("tiled").kernel(q, job)
+        return mock.Mock(
+            **{
+                name: getattr(passes.Flex() if name in passes_that_fail else working, name)
+                for name in ("forward", "backward")
+            }
+        )
+
+    def compile_apart(function, key):
+        return torch.compile(lambda x, *_: x + 1, backend=broken, fullgraph=True)
+
+    with (
+        mock.patch.multiple(flex, refusal=lambda *_: None, kernel=kernel),
+        mock.patch.object(passes, "_compiled", passes._Compiled),
+        mock.patch.object(passes._torch, "compile_apart", compile_apart),
+        mock.patch.multiple(fallback, _failures={}, _has_drawn=set()),
+        mock.patch.object(choice, "_said", set()),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        yield lambda: [str(w.message) for w in caught if "using backend" in str(w.message)]
+
+
+def falls_back(failing, is_compiled):
+    plan, p = fz.plan("causal() & alibi()", N), 0.25 * ("forward" in failing)
+    auto = functools.partial(fz.attention, variant_or_plan=plan, dropout_p=p, dropout_seed=1)
+    ours = torch.compile(lambda *x: auto(*x), fullgraph=True, backend="aot_eager")
+    expected = functools.partial(auto, backend="te")
+    inputs = qkv()
+    with flex_failing(failing) as said:
+        for _ in range(2):
+            assert_same(ours if is_compiled else auto, expected, inputs)
+        auto(*inputs)
+        assert fz.backends.last_used() == "te"
+        (message,) = said()
+        assert message.startswith("using backend 'te': flex_attention could not be compiled")
+        assert ("dropout" in message) == bool(p)
+
+
+for failing, is_compiled in itertools.product(["forward", "backward"], [False, True]):
+    CASES[f"auto falls back in {failing}, compiled={is_compiled}"] = (
+        falls_back,
+        [failing],
+        is_compiled,
+    )
+
+
+@case
+def auto_does_not_fall_back_where_that_would_be_wrong():
+    inputs = qkv()
+    with flex_failing(["backward"]):
+        out = fz.attention(*inputs, "causal() & alibi()", dropout_p=0.1)
+        with pytest.raises(KernelFailure, match="drawn this variant's dropout already"):
+            out.sum().backward()
+    with flex_failing(["forward"]) as said:
+        with pytest.raises(ValueError, match=r"could not be compiled.*unfused.*backend='tiled'"):
+            fz.attention(*inputs, "prefix_lm(5)")
+        with pytest.raises(KernelFailure):
+            fz.attention(*inputs, "sliding_window(5)", backend="flex")
+        assert not said()
+
+
+@case
+def auto_falls_back_without_triton():
+    inputs = qkv()
+    no_triton = mock.patch.object(flex._torch, "has_triton", return_value=False)
+    with no_triton, pytest.warns(UserWarning, match="using backend 'te'") as caught:
+        for size in (5, 6):
+            fz.attention(*inputs, fz.sliding_window(size))
+    assert sum("using backend" in str(w.message) for w in caught) == 1
+
+
+def outcome_of(name):
+    """A GPU without flash-attn has no fused kernel for some of the cases."""
+    function, *arguments = CASES[name]
+    try:
+        function(*arguments)
+    except pytest.fail.Exception as error:
+        raise AssertionError(error) from error
+    except ValueError as error:
+        if IS_NATIVE and "no fused kernel" in str(error):
+            return str(error)
+        raise
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    return ranks.launch(1, {name: (outcome_of, name) for name in CASES}, backend=None)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_te(outcomes, name):
+    if reason := outcomes[name][0]:
+        pytest.skip(reason)

@@ -164,6 +164,13 @@ def flex_backward(
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     out, lse, grad_out, grad_lse = saved
+    # The gradient's graph reads the learned buffers' sizes, and must get varying ones as inputs.
+    shapes = (t.shape for t, wanted in zip(buffers[0], learned, strict=True) if wanted)
+    sizes = tuple({str(n): n for shape in shapes for n in shape if not isinstance(n, int)}.values())
+
+    def sized_score_mod(*args: Any) -> Tensor:
+        return score_mod(*args[:5], *args[5 + len(sizes) :])
+
     with torch.enable_grad():
         with suspend_functionalization(), disable_functional_mode(), disable_proxy_modes_tracing():
             device = out.device
@@ -173,13 +180,15 @@ def flex_backward(
                 torch.empty(t.shape, dtype=t.dtype, device=device, requires_grad=wanted)
                 for t, wanted in zip(buffers[0], learned, strict=True)
             )
-        _, joint = create_fw_bw_graph(score_mod, (score, *indices), examples)  # type: ignore[arg-type]
+        _, joint = create_fw_bw_graph(sized_score_mod, (score, *indices), sizes + examples)  # type: ignore[arg-type]
     *grads, buffer_grads = torch.ops.higher_order.flex_attention_backward(
         *qkv,
         *(out, lse / math.log(2), grad_out, grad_lse * math.log(2)),
-        *(score_mod, joint, block_mask.as_tuple(), scale, _flex_options(**options), *buffers),
+        *(sized_score_mod, joint, block_mask.as_tuple(), scale, _flex_options(**options)),
+        *(sizes + buffers[0], buffers[1]),
     )
-    return [*grads, *(g for g, wanted in zip(buffer_grads, learned, strict=True) if wanted)]
+    pairs = zip(buffer_grads[len(sizes) :], learned, strict=True)
+    return [*grads, *(grad for grad, wanted in pairs if wanted)]
 
 
 def flex_index(source: Tensor, indices: Sequence[Tensor]) -> Tensor:

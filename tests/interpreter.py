@@ -7,6 +7,7 @@ call `flex_device` only in one started by `tests.ranks.launch` with `env=ENVIRON
 import functools
 import importlib
 import inspect
+import warnings
 
 import torch
 
@@ -25,6 +26,8 @@ def flex_device():
     from torch._inductor import config
 
     config.cpu_backend, config.compile_threads = "triton", 1
+    config.cpp.vec_isa_ok = False  # no C++ is built, so skip the slow probe of the compiler
+    warnings.filterwarnings("ignore", "Could not find an active CPU backend")
     _send_cpu_tensors_to_the_triton_template()
     _let_interpreted_scalars_index()
     return "cpu"

@@ -32,7 +32,9 @@ class Table:
         if self.value.requires_grad and torch.is_grad_enabled():
             return self.value.to(device, dtype).contiguous()
         if (device, dtype) not in self._copies:
-            self._copies[device, dtype] = self.value.detach().to(device, dtype).contiguous()
+            with torch.inference_mode(False):  # the copy may outlive that mode and be trained with
+                copy = self.value.detach().to(device, dtype, copy=self.value.is_inference())
+                self._copies[device, dtype] = copy.contiguous()
         return self._copies[device, dtype]
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from flexattn_zoo.formula.evaluate import Formula, index, run
 from flexattn_zoo.formula.expr import Expr, with_dtype
+from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.mask import Mask, in_int32
 from flexattn_zoo.planning.tiles import TILE
 
@@ -29,7 +30,7 @@ def assemble(
 
 
 def block_mask(mask: Mask, device: torch.device) -> BlockMask:
-    formula = Formula(in_int32(mask.expr, mask.shape))
+    formula = Formula(tabulated(in_int32(mask.expr, mask.shape), mask.shape, device))
     steps, tensors = formula.steps, formula.tensors(device)
 
     def mask_mod(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:

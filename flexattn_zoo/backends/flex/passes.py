@@ -14,6 +14,7 @@ from flexattn_zoo.backends.flex import forms, tuning
 from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, Upstream, add_tables
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
 from flexattn_zoo.formula.expr import SCORE, with_dtype
+from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.block_mask import assemble, flex_tables
 from flexattn_zoo.planning.mask import Mask, in_int32
 
@@ -88,12 +89,13 @@ def _body(signature: Signature, tensors: Sequence[Tensor]) -> Any:
     return _torch.flex_forward(qkv, *common, dict(signature.options))
 
 
-def _mask_formula(mask: Mask) -> Formula:
+def _mask_formula(mask: Mask, device: torch.device) -> Formula:
     def make() -> Formula:
         general = forms.with_varying_numbers_as_inputs(mask.expr)
-        return Formula(in_int32(forms.with_scalars_as_lookups(general), mask.shape))
+        narrow = in_int32(forms.with_scalars_as_lookups(general), mask.shape)
+        return Formula(tabulated(narrow, mask.shape, device))
 
-    return mask.memo("flex formula", make)
+    return mask.memo(("flex formula", device), make)
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -112,8 +114,8 @@ def _call(
     change = forms.with_scalars_as_lookups(change)
     learned = problem.learned if saved else frozenset()
     change, originals = forms.with_one_lookup_per_learned_table(change, learned, shape)
-    score = Formula(in_int32(with_dtype(change, torch.float64, torch.float32), shape))
-    mask = _mask_formula(problem.mask)
+    change = in_int32(with_dtype(change, torch.float64, torch.float32), shape)
+    score, mask = Formula(tabulated(change, shape, device)), _mask_formula(problem.mask, device)
     options = tuning.kernel_options(q, problem, backward=bool(saved))
     q, k, v = map(_padded, (q, k, v))
     signature = Signature(

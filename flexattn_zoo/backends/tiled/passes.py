@@ -34,7 +34,7 @@ class _Pass:
         shape = (*q.shape[:3], k.shape[2])
         self.buffers = [q.new_empty(0, dtype=self.dtype) for _ in range(2)]
         self.change = problem.score and ScoreChange(problem, shape, self.buffers[0])
-        self.dropout = problem.keep and Dropout(problem, q.device)
+        self.dropout = problem.keep and Dropout(problem, shape, q.device)
         self.grid = grid(shape, q.device) if self.change or self.dropout else {}
         self.smallest = math.log2(torch.finfo(self.dtype).tiny) / 2
 

@@ -13,6 +13,7 @@ from flexattn_zoo.backends.tiled.schedule import Block, Pattern
 from flexattn_zoo.formula.evaluate import Formula, flat_index, run, take
 from flexattn_zoo.formula.expr import with_dtype
 from flexattn_zoo.formula.tables import Table
+from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.mask import in_int32
 
 Indices = dict[str, Tensor]
@@ -36,9 +37,9 @@ def hide(values: Tensor, block: Block, *, with_infinity: bool) -> None:
 
 
 class Dropout:
-    def __init__(self, problem: Problem, device: torch.device) -> None:
+    def __init__(self, problem: Problem, shape: Sequence[int], device: torch.device) -> None:
         assert problem.keep is not None
-        formula = Formula(problem.keep)
+        formula = Formula(tabulated(problem.keep, shape, device))
         self.steps, self.tensors = formula.steps, formula.tensors(device)
         self.boost = 1 / (1 - problem.dropout_p)
 
@@ -49,7 +50,8 @@ class Dropout:
 class ScoreChange:
     def __init__(self, problem: Problem, shape: Sequence[int], like: Tensor) -> None:
         assert problem.score is not None
-        formula = Formula(in_int32(with_dtype(problem.score, torch.float64, like.dtype), shape))
+        change = in_int32(with_dtype(problem.score, torch.float64, like.dtype), shape)
+        formula = Formula(tabulated(change, shape, like.device))
         self.steps, self.tensors = formula.steps, formula.tensors(like.device)
         tables = zip(formula.tables, self.tensors, strict=True)
         self.learned = {id(t): n.static for n, t in tables if n.static in problem.learned}

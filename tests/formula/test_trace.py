@@ -1,0 +1,115 @@
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+
+import flexattn_zoo as fz
+from flexattn_zoo.formula.evaluate import evaluate, grid
+
+N = 24
+IDS = torch.arange(2 * N).view(2, N) // 5
+POINTS = torch.randint(5, (N, 3), generator=torch.Generator().manual_seed(0))
+
+
+def in_place(b, h, q, k):
+    visible = q.new_ones((), dtype=torch.bool)
+    for step in (2, 3):
+        visible = visible & (q % step == k % step)
+    visible |= q == 0
+    return visible
+
+
+def builds_a_table(b, h, q, k):
+    table = torch.zeros(N, dtype=torch.bool)
+    table[::3] = True
+    return table[k] | table.roll(1)[q]
+
+
+MASKS = [
+    in_place,
+    builds_a_table,
+    lambda b, h, q, k: IDS[b][q] == IDS[b, k],
+    lambda b, h, q, k: IDS[:, q][1] > IDS[-1, ...][k] - h,
+    lambda b, h, q, k: IDS[0, q - k] > 2,
+    lambda b, h, q, k: (POINTS[q] - POINTS[k]).abs().sum() < 4,
+    lambda b, h, q, k: (POINTS[q, :] == POINTS[k]).any(-1),
+    lambda b, h, q, k: (POINTS[q] - POINTS[k])[1:].float().pow(2).mean().sqrt() < 2,
+    lambda b, h, q, k: torch.stack([q > 3, k < 9, q != k]).all(),
+    lambda b, h, q, k: torch.logical_xor(q % 3, torch.logical_not(k % 2)),
+    lambda b, h, q, k: torch.div(k - q, 4, rounding_mode="trunc") == torch.fmod(5 - q, 3),
+    lambda b, h, q, k: torch.sub(q, k, alpha=2).clamp(min=-3) ** 2 > 2**h,
+    lambda b, h, q, k: (q / (k + 1) > 1.5) ^ (torch.sin(q * 0.3 + k) > 0),
+    lambda b, h, q, k: (q - k).masked_fill(q > 9, 0).to(torch.int32) << 2 > torch.tensor(5),
+    lambda b, h, q, k: torch.nn.functional.logsigmoid((q - k).float()) > -0.1,
+    lambda b, h, q, k: torch.tensor([1, 4, 9])[h] > torch.max(q - k, k - q),
+]
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("mask_mod", MASKS, ids=range(len(MASKS)))
+def test_the_traced_mask_is_the_function(mask_mod, inference):
+    with torch.inference_mode(inference):
+        traced = fz.plan(fz.from_flex(mask_mod), N, batch=2, heads=3).planned.mask.expr
+    got = evaluate(traced, grid((2, 3, N, N), torch.device("cpu"))).expand(2, 3, N, N)
+    pairs = torch.cartesian_prod(*map(torch.arange, (2, 3, N, N)))[::7]
+    assert [bool(mask_mod(*pair)) for pair in pairs] == got.flatten()[::7].tolist()
+
+
+def test_agrees_with_torchs_own_evaluation():
+    traced = fz.plan(fz.from_flex(MASKS[2]), N, batch=2).planned.mask.expr
+    got = evaluate(traced, grid((2, 1, N, N), torch.device("cpu")))
+    assert torch.equal(got, create_mask(MASKS[2], 2, 1, N, N, device="cpu"))
+
+
+def branching(b, h, q, k):
+    if q > 3:
+        return k < q
+    return k == q
+
+
+def too_long(b, h, q, k):
+    for _ in range(100_000):
+        q = q + 1
+    return q > k
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "message", "line"),
+    [
+        (branching, r"torch.where\(condition", "if q > 3:"),
+        (lambda b, h, q, k: q >= k and q - k < 4, "`a & b`", "q >= k and q - k < 4"),
+        (lambda b, h, q, k: 0 <= q - k < 4, "chained comparison", "0 <= q - k < 4"),
+        (lambda b, h, q, k: max(q, k) > 2, "torch.minimum", "max(q, k)"),
+        (lambda b, h, q, k: [1, 2][h] > q, "not lists", "[1, 2][h]"),
+        (lambda b, h, q, k: q.tolist() > k, "needs one value", "q.tolist()"),
+        (lambda b, h, q, k: q - k, "returned torch.int64.*comparison", "q - k"),
+        (lambda b, h, q, k: None, "returned None", "None"),
+        (lambda b, h, q, k: IDS[0] > q, "must return one boolean", "IDS[0] > q"),
+        (lambda b, h, q, k: IDS[0, q / 2] > 0, r"\.long\(\)", "q / 2"),
+        (lambda b, h, q, k: IDS[b, q, k] > 0, "3 indices", "IDS[b, q, k]"),
+        (lambda b, h, q, k: torch.rand(()) < q, "random numbers", "torch.rand"),
+        (lambda b, h, q, k: torch.bucketize(q, IDS[0]) > k, "`bucketize`", "torch.bucketize"),
+        (too_long, "depth of 500", "q = q + 1"),
+    ],
+)
+def test_what_cannot_be_traced_points_to_the_line_and_the_fix(mask_mod, message, line):
+    with pytest.raises(fz.TraceError, match=message) as raised:
+        fz.plan(fz.from_flex(mask_mod), N)
+    assert __file__ in str(raised.value)
+    assert line in str(raised.value).splitlines()[-1]
+
+
+def test_a_lookup_out_of_range_points_to_the_line():
+    def short(b, h, q, k):
+        return IDS[0, q] == IDS[0, k]
+
+    with pytest.raises(IndexError, match=r"shape \[2, 24\].*clamp\(0, 23\)") as raised:
+        fz.plan(fz.from_flex(short), N + 1)
+    assert "return IDS[0, q] == IDS[0, k]" in str(raised.value)
+
+
+def test_a_score_may_index_out_of_range_only_where_the_mask_hides_it():
+    table, q = torch.arange(4.0), torch.randn(1, 1, 300, 8)
+    change = fz.from_flex(score_mod=lambda s, b, h, q, k: s + table[q - k])
+    assert fz.attention(q, q, q, fz.sliding_window(4) & change).isfinite().all()
+    with pytest.raises(IndexError, match="out of range"):
+        fz.attention(q, q, q, fz.sliding_window(5) & change)

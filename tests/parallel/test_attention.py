@@ -1,0 +1,142 @@
+import itertools
+
+import pytest
+import torch
+
+import flexattn_zoo as fz
+from flexattn_zoo.variants import catalog, registry
+from tests import interpreter
+from tests.parallel import cases
+from tests.ranks import launch
+
+pytestmark = pytest.mark.slow
+
+WORLD_SIZES = (2, 3, 4)
+EXCHANGES = ("needed", "all_gather", "heads")
+SETTINGS = list(itertools.product(("contiguous", "zigzag", "balanced"), EXCHANGES))
+CATALOG = [name for name in catalog.__all__ if name in registry.factories]
+TRAFFIC = ["causal()", "sliding_window(128)", "documents(causal())", "moba(128, 2)"]
+DISAGREEMENTS = {
+    "variant": "the variant",
+    "length": "the sequence length",
+    "boundaries": "the document boundaries",
+    "exchange": "the exchange",
+}
+COMPILED = [
+    ("gates", "needed", "aot_eager"),
+    ("learned", "heads", "aot_eager"),
+    ("dropout", "all_gather", "aot_eager"),
+    ("routed", "needed", "aot_eager"),
+]
+
+
+def cases_for(world_size):
+    listed = {
+        (name, *setting): (cases.scenario, name, *setting)
+        for name in cases.SCENARIOS
+        for setting in SETTINGS
+    }
+    listed |= {("tiny", n, e): (cases.tiny, n, e) for n in (1, 5) for e in EXCHANGES}
+    listed |= {("given", e): (cases.given_layout, e) for e in EXCHANGES}
+    listed |= {"dense": (cases.against_dense,)}
+    if world_size == 2:
+        listed |= {name: (cases.catalog_entry, name) for name in CATALOG}
+        listed |= {("compiled", *case): (cases.compiled, *case) for case in COMPILED}
+    if world_size == 4:
+        listed |= {("bytes", text): (cases.bytes_received, text, "zigzag") for text in TRAFFIC}
+        listed |= {what: (cases.disagreement, what) for what in [*DISAGREEMENTS, "shard", "rank"]}
+        listed |= {"events": (cases.kernel_calls_in_flight,), "seed": (cases.drawn_seed,)}
+    return listed | {"death": (cases.survive_a_death,)} if world_size == 3 else listed
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    launched = {}
+
+    def outcomes(world_size):
+        if world_size not in launched:
+            launched[world_size] = launch(world_size, cases_for(world_size))
+        return launched[world_size]
+
+    return outcomes
+
+
+@pytest.mark.parametrize("name", cases.SCENARIOS)
+@pytest.mark.parametrize("world_size", WORLD_SIZES)
+def test_every_layout_and_exchange_matches_one_process(ranks, world_size, name):
+    for setting in SETTINGS:
+        assert max(ranks(world_size)[name, *setting]) < 1e-10, setting
+
+
+@pytest.mark.parametrize("world_size", WORLD_SIZES)
+def test_matches_dense_attention_with_the_sink_counted_once(ranks, world_size):
+    assert max(ranks(world_size)["dense"]) < 1e-10
+
+
+@pytest.mark.parametrize("world_size", WORLD_SIZES)
+def test_ranks_with_no_token_and_padding_anywhere(ranks, world_size):
+    for exchange in EXCHANGES:
+        for case in (("tiny", 1, exchange), ("tiny", 5, exchange), ("given", exchange)):
+            assert max(ranks(world_size)[case]) < 1e-10, case
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_the_catalog_runs_on_two_ranks(ranks, name):
+    assert max(ranks(2)[name]) < 1e-10
+
+
+@pytest.mark.parametrize("case", COMPILED, ids=str)
+def test_traces_whole(ranks, case):
+    assert max(ranks(2)["compiled", *case]) < 1e-10
+
+
+@pytest.mark.parametrize("text", TRAFFIC)
+def test_the_collectives_carry_what_the_plan_says(ranks, text):
+    for total, largest, planned, shard in ranks(4)["bytes", text]:
+        assert 0 < total == planned
+        assert largest <= shard or text.startswith("moba")
+
+
+def test_every_transfer_has_compute_to_hide_behind(ranks):
+    # Three stages: keys come in forward, and again in backward, where their gradients go back.
+    assert ranks(4)["events"] == [[1] * 9] * 4
+
+
+def test_dropout_without_a_seed_draws_as_one_process_does(ranks):
+    assert max(ranks(4)["seed"]) < 1e-10
+
+
+@pytest.mark.parametrize("what", DISAGREEMENTS)
+def test_disagreement_raises_on_every_rank(ranks, what):
+    for message in ranks(4)[what]:
+        assert f"ranks [1] disagree with rank 0 on {DISAGREEMENTS[what]}" in message
+
+
+@pytest.mark.parametrize("what", ["shard", "rank"])
+def test_one_ranks_bad_argument_raises_on_every_rank(ranks, what):
+    first, culprit, *others = ranks(4)[what]
+    assert culprit.startswith("q must be")
+    assert all("failed on ranks [1]" in message for message in (first, *others))
+
+
+def test_a_rank_that_dies_fails_the_others(ranks):
+    by_rank = ranks(3).by_rank
+    assert [by_rank[rank]["death"][0] for rank in (0, 2)] == [True, True]
+
+
+@pytest.mark.cuda
+def test_flex_kernels_on_two_ranks():
+    on_gpus = torch.cuda.is_available()
+    if on_gpus and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs, or none")
+    backend = "nccl" if on_gpus else "gloo"
+    outcomes = launch(2, {"flex": (cases.on_flex,)}, env=interpreter.ENVIRONMENT, backend=backend)
+    for error, used in outcomes["flex"]:
+        assert used == "flex"
+        assert error < 5e-5
+
+
+def test_one_rank_needs_no_process_group():
+    q = torch.randn(1, 2, 200, 8, dtype=torch.float64)
+    got = fz.parallel.attention(q, q, q, fz.parallel.plan(fz.causal(), 200, 1))
+    torch.testing.assert_close(got, fz.attention(q, q, q, fz.causal()))

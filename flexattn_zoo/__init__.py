@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "checking": ("Report", "check"),
     "explaining": ("Explanation", "explain"),
     "functional": ("attention",),
     "module": ("Attention",),
@@ -27,6 +28,8 @@ _SUBPACKAGES = ("backends", "parallel")
 if TYPE_CHECKING:
     from flexattn_zoo import backends as backends
     from flexattn_zoo import parallel as parallel
+    from flexattn_zoo.checking import Report as Report
+    from flexattn_zoo.checking import check as check
     from flexattn_zoo.explaining import Explanation as Explanation
     from flexattn_zoo.explaining import explain as explain
     from flexattn_zoo.formula.trace import TraceError as TraceError

@@ -6,6 +6,7 @@ import typer
 
 from flexattn_zoo import __version__
 from flexattn_zoo.cli import bench
+from flexattn_zoo.cli.check import check
 from flexattn_zoo.cli.common import friendly
 from flexattn_zoo.cli.explain import explain
 from flexattn_zoo.cli.listing import list_variants
@@ -41,6 +42,7 @@ def _options(
 app.command("list")(friendly(list_variants))
 app.command("show")(friendly(show))
 app.command("explain")(friendly(explain))
+app.command("check")(friendly(check))
 app.add_typer(bench.app, name="bench")
 
 

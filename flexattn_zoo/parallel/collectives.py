@@ -37,6 +37,8 @@ class Ranks:
 
     @staticmethod
     def of(group: Any) -> Ranks:
+        if isinstance(group, Ranks):  # fz.check brings its own
+            return group
         if group is None and not (dist.is_available() and dist.is_initialized()):
             return Ranks(None, 0, 1)
         group = dist.group.WORLD if group is None else group

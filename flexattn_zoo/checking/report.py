@@ -1,0 +1,59 @@
+"""What `fz.check` found."""
+
+from __future__ import annotations
+
+import textwrap
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+WIDTH = 100
+Status = Literal["pass", "note", "skip", "FAIL"]
+
+
+class Finding(NamedTuple):
+    topic: str
+    status: Status
+    message: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`report.ok` is False if anything failed; `report["future"]` is one finding."""
+
+    variant: str
+    setting: str
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.status != "FAIL" for finding in self.findings)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __getitem__(self, topic: str) -> Finding:
+        for finding in self.findings:
+            if finding.topic == topic:
+                return finding
+        raise KeyError(f"the report has no {topic!r}, only {[f.topic for f in self.findings]}")
+
+    def __repr__(self) -> str:
+        width = max(len(finding.topic) for finding in self.findings)
+        lines = [self.variant, self.setting, ""]
+        for topic, status, message in self.findings:
+            head = f"  {status}  {topic:{width}}  "
+            first, *quoted = message.splitlines()  # an error may go on to quote the user's code
+            rows = [*textwrap.wrap(first, WIDTH - len(head), break_on_hyphens=False), *quoted]
+            lines += [(" " * len(head) if n else head) + row for n, row in enumerate(rows)]
+        failed, notes = (
+            [f.topic for f in self.findings if f.status == s] for s in ("FAIL", "note")
+        )
+        if failed:
+            verdict = f"FAILED: {', '.join(failed)}"
+        else:
+            verdict = f"OK, with notes on {', '.join(notes)}" if notes else "OK"
+        return "\n".join([*lines, "", verdict])
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

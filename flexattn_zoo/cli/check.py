@@ -1,0 +1,76 @@
+"""`flexattn-zoo check`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from flexattn_zoo.cli import inputs
+from flexattn_zoo.cli.common import Imports, Source
+from flexattn_zoo.cli.explain import DTYPES
+
+
+def check(
+    source: Source,
+    tokens: Annotated[
+        str | None,
+        typer.Option(
+            "--tokens", "-n", metavar="N,N,...", help="The lengths; by default, 1 to 321."
+        ),
+    ] = None,
+    forbid: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Fail on future, documents or empty_rows, not just note it. May be repeated.",
+        ),
+    ] = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Compare only this backend. May be repeated."),
+    ] = None,
+    ranks: Annotated[int, typer.Option(min=1, help="Context-parallel ranks.")] = 2,
+    documents: inputs.Documents = None,
+    data: inputs.DataFile = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="Rows: the data's, or else 2.")] = None,
+    heads: Annotated[int, typer.Option(min=1, help="Query heads.")] = 4,
+    dtype: Annotated[
+        str | None, typer.Option(help="By default, bfloat16 on a GPU and float32 elsewhere.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="By default, the GPU if there is one.")] = None,
+    imports: Imports = None,
+) -> None:
+    """Compare every backend with float64, and look for leaks. Exits with 1 if anything fails."""
+    import torch
+
+    import flexattn_zoo as fz
+
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
+    variants = list(dict.fromkeys(inputs.config_of(source, imports).variants))
+    given, cuts = inputs.tensors("--data", data), inputs.boundaries(documents, None)
+    if cuts and not any(variant.reads_documents for variant in variants):
+        raise ValueError("--documents was given, but no variant reads them; use documents(...)")
+    for name in sorted(set(given).difference(*(v.data_names() for v in variants)), key=str):
+        raise ValueError(f"--data holds {name!r}, which no variant reads")
+    options: dict[str, Any] = {
+        "lengths": None if tokens is None else inputs.numbers("--tokens", tokens),
+        "forbid": forbid or (),
+        "backends": backend or fz.backends.NAMES,
+        "dtype": dtype and getattr(torch, dtype),
+    }
+    all_ok = True
+    for n, variant in enumerate(variants):
+        report = fz.check(
+            variant,
+            data={name: x for name, x in given.items() if name in variant.data_names()},
+            cu_seqlens=cuts if variant.reads_documents else None,
+            batch=batch,
+            heads=heads,
+            device=device,
+            ranks=ranks,
+            **options,
+        )
+        typer.echo(f"\n\n{report}" if n else report)
+        all_ok &= report.ok
+    if not all_ok:
+        raise typer.Exit(1)

@@ -39,8 +39,10 @@ def require(is_cuda: bool, request: Request) -> None:
         sys.modules.get("transformer_engine") or importlib.util.find_spec("transformer_engine")
     ):
         raise Unsupported(f"TransformerEngine is not installed; {_INSTALL}")
-    if not (is_cuda and torch.cuda.is_available()):
+    if not is_cuda:
         raise Unsupported("TE runs on CUDA only")
+    if not torch.cuda.is_available():  # `explain` asks about a GPU that is not there
+        raise Unsupported("TE can express it, but only a GPU can tell whether it has a kernel")
     if request.dtype not in (torch.bfloat16, torch.float16):
         raise Unsupported(f"TE's fused kernels take bfloat16 and float16, not {request.dtype}")
     if isinstance(_imported(), str):

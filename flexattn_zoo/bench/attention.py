@@ -127,7 +127,7 @@ class Entry:
     def finished(self, samples: dict[Hashable, list[float]], rates: dict[str, float]) -> Row:
         peaks = [peak for peak in self.team.gather(self.row.get("peak_mb")) if peak is not None]
         row = self.row
-        if row["status"] != "ok":
+        if not self.runs:
             return {key: value for key, value in row.items() if key != "peak_mb"}
         for name in ("plan", "forward", "backward", "total", "step"):
             if found := samples.get((self.number, name)):

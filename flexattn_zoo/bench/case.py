@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import random
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Row = dict[str, Any]
 
+LARGEST = 1 << 26
 BACKENDS = ("auto", "flex", "tiled", "sdpa", "te", "reference")
 PEERS = (
     "sdpa-default",
@@ -49,8 +51,8 @@ def one_of(what: str, value: Any, known: Collection[str]) -> str:
 
 
 def positive(what: str, value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"{what} must be a positive integer, got {value!r}")
+    if type(value) is not int or not 1 <= value <= LARGEST:
+        raise ValueError(f"{what} must be an integer from 1 to {LARGEST:,}, got {value!r}")
     return value
 
 
@@ -80,6 +82,8 @@ class Shape(NamedTuple):
 
 def document_lengths(spec: str, tokens: int, seed: int) -> list[int]:
     """Lengths that sum to `tokens`; the last document is cut short."""
+    if re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", str(spec)):
+        return _cut(itertools.cycle(map(int, str(spec).split(","))), tokens)
     rng, (law, *texts) = random.Random(seed), str(spec).split(":")
     try:
         numbers = [float(text) for text in texts]
@@ -89,16 +93,22 @@ def document_lengths(spec: str, tokens: int, seed: int) -> list[int]:
     is_lognormal = law == "lognormal" and len(numbers) == 3 and numbers[1] <= 10
     if not ((is_uniform or is_lognormal) and all(0 < n < math.inf for n in numbers)):
         raise ValueError(
-            "documents are uniform:SHORTEST:LONGEST or lognormal:MEDIAN:SIGMA:LONGEST, such as "
-            f"uniform:500:1100, got {spec!r}"
+            "documents are uniform:SHORTEST:LONGEST, lognormal:MEDIAN:SIGMA:LONGEST or lengths "
+            f"that repeat, such as uniform:500:1100 or 300,700; got {spec!r}"
         )
+
+    def draw() -> float:
+        if is_uniform:
+            return rng.uniform(*numbers)
+        return min(rng.lognormvariate(math.log(numbers[0]), numbers[1]), numbers[2])
+
+    return _cut((max(round(draw()), 1) for _ in itertools.count()), tokens)
+
+
+def _cut(endless: Iterator[int], tokens: int) -> list[int]:
     lengths = []
     while tokens:
-        if is_uniform:
-            length = rng.uniform(*numbers)
-        else:
-            length = min(rng.lognormvariate(math.log(numbers[0]), numbers[1]), numbers[2])
-        lengths.append(min(max(round(length), 1), tokens))
+        lengths.append(min(next(endless), tokens))
         tokens -= lengths[-1]
     return lengths
 
@@ -116,6 +126,7 @@ class Case:
     passes: str = "train"
     ranks: int = 1
     documents: str = "uniform:500:1100"
+    packed: bool = False  # whether the variant reads them; known once it has been parsed
     packs: int = 1  # how many draws of the documents a layout is judged on
     fresh: bool = False  # also time whole steps, each on new documents
     data: Mapping[str, str] = field(default_factory=dict)
@@ -127,7 +138,7 @@ class Case:
         """The contender's row, before anything is measured."""
         row: Row = {"case": self.name, "contender": contender, "status": "ok"}
         row |= {"variant": self.variant, "tokens": self.tokens}
-        if "documents" in self.variant or self.variant == "gym-shared-prefix":
+        if self.packed:
             row["documents"] = self.documents
         if self.data:
             row["data"] = " ".join(f"{name}={spec}" for name, spec in self.data.items())

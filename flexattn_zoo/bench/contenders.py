@@ -81,6 +81,8 @@ class Parallel(Contender):
             raise Skip("needs several ranks: launch the command with torchrun")
         if work.case.fresh or work.learned:
             raise Skip("fresh documents and learned data are timed on one rank only")
+        if self.exchange == "heads" and work.shape.heads < team.size:
+            raise Skip(f"needs a head for each of the {team.size} ranks")
         self.shards = self._plan(Batch(work))
 
     def _plan(self, batch: Batch) -> fz.parallel.Plan:

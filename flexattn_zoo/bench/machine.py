@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import datetime
 import gc
@@ -51,7 +52,8 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
     if device.type == "cuda":
         found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
     for name in _PACKAGES:
-        found |= {name: d.version for d in importlib.metadata.distributions(name=name)}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
     return found
 
 

@@ -119,3 +119,4 @@ MASKS: dict[str, Maker] = {
     "hashed": _hashed,
     **{f"gym-{name}": _from_gym(make) for name, make in _GYM.items()},
 }
+PACKED = ("documents", "gym-documents", "gym-packed-documents", "gym-shared-prefix")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -42,7 +43,7 @@ def draw(results: Results, figure: str | None = None) -> Figure:
         is_swept = len({row["tokens"] for row in found}) > 1
         (_curves if is_swept else _bars)(axes, found, figure, colours)
         title += "" if is_swept else f", {found[0]['tokens']:,} tokens"
-        axes.set_title(title, fontsize=10, parse_math=False, wrap=True)
+        axes.set_title(textwrap.fill(title, 50), fontsize=10, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     return picture
 

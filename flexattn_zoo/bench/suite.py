@@ -72,13 +72,12 @@ class Suite:
 
     def groups(self, device: str, processes: int, only: Collection[str] = ()) -> list[list[Case]]:
         """The cases; those of one group take turns, repeat by repeat."""
-        groups, seen = [], set()
+        groups, seen = [], dict[tuple[Any, ...], Any]()
         for sweep in self.sweeps:
             found = []
             for case in _cases(self.kind, sweep, device, processes):
-                rows = {name: _identity(case, name) for name in case.contenders}
-                new = tuple(name for name, row in rows.items() if row not in seen)
-                seen.update(rows.values())
+                # Settings given on the command line can make two sweeps overlap.
+                new = tuple(name for name in case.contenders if _is_new(case, name, seen))
                 found += [replace(case, contenders=new)] if new else []
             groups += [found] if _flag(sweep, "together") else [[case] for case in found]
         names = list(dict.fromkeys(case.name for group in groups for case in group))
@@ -86,8 +85,12 @@ class Suite:
         return [kept for group in groups if (kept := [c for c in group if c.name in wanted])]
 
 
-def _identity(case: Case, contender: str) -> tuple[Any, ...]:
-    return tuple(map(case.row(contender).get, (*cases.IDENTITY, *cases.INPUTS)))
+def _is_new(case: Case, contender: str, seen: dict[tuple[Any, ...], Any]) -> bool:
+    key = tuple(map(case.row(contender).get, cases.IDENTITY))
+    inputs, is_new = [getattr(case, name) for name in cases.INPUTS], key not in seen
+    if seen.setdefault(key, inputs) != inputs:
+        raise ValueError(f"two cases with different inputs are called {case.name!r}; rename one")
+    return is_new
 
 
 def _listed(what: str, value: Any) -> list[Any]:
@@ -148,13 +151,20 @@ def _variants(kind: str, given: Any) -> Iterator[tuple[str, str, dict[str, Any]]
         if kind == "planner" or ("(" in text and not os.path.isfile(text)):
             yield str(name), text, {}
             continue
-        config, settings = shipped.config(text), {}
+        config, settings = shipped.config(_example_or(text)), {}
         if (model := config.model) and model.heads and model.head_dim:
             sizes = (model.head_dim, model.v_head_dim or model.head_dim)
             settings["shape"] = str(Shape(model.heads, model.kv_heads or model.heads, *sizes))
         layers = list(dict.fromkeys(map(str, config.variants)))
         for layer in layers:
             yield str(name) if len(layers) == 1 else f"{name}: {layer}", layer, settings
+
+
+def _example_or(text: str) -> str:
+    """A catalog entry's bare name stands for its example."""
+    from flexattn_zoo.variants import catalog, registry
+
+    return registry.find(text).example if text in catalog.__all__ else text
 
 
 def load(name: str) -> Suite:

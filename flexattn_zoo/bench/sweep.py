@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import flexattn_zoo as fz
-from flexattn_zoo.bench import attention, layouts, machine, planner, team
+from flexattn_zoo.bench import attention, layouts, machine, masks, planner, team
 from flexattn_zoo.bench.case import Case, Row
 from flexattn_zoo.bench.outcome import Say
 from flexattn_zoo.bench.results import Results
@@ -31,9 +32,9 @@ class Sweep:
         if processes > 1 and suite.kind != "attention":
             raise ValueError(f"the {suite.kind} benchmark runs in one process, without torchrun")
         self.device = team.choose_device(suite.device)
-        everything = [case for group in suite.groups(self.device, processes) for case in group]
+        everything = [_parsed(c) for group in suite.groups(self.device, processes) for c in group]
         self.planned: list[Row] = [c.row(name) for c in everything for name in c.contenders]
-        self.groups = suite.groups(self.device, processes, only)
+        self.groups = [[*map(_parsed, g)] for g in suite.groups(self.device, processes, only)]
         _refuse_unread_data(everything)
         for group in self.groups:
             for case in group:
@@ -52,6 +53,12 @@ class Sweep:
                 self.results.complete = group is self.groups[-1]
                 after_group()
         return self.results
+
+
+def _parsed(case: Case) -> Case:
+    if case.kind == "planner" and "(" not in case.variant:
+        return replace(case, packed=case.variant in masks.PACKED)
+    return replace(case, packed=fz.parse(case.variant).reads_documents)
 
 
 def _rounded(value: Any) -> Any:

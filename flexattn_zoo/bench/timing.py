@@ -15,7 +15,8 @@ import torch
 from flexattn_zoo.bench.team import Team
 
 FLUSH_BYTES = 256 << 20  # several times any GPU's last cache
-SLOW_SECONDS = 1.0
+SLOW_SECONDS = 1.0  # planning is not repeated beyond this
+LONG_PRODUCT_MS = 50
 
 T = TypeVar("T")
 
@@ -127,7 +128,7 @@ class MatrixProduct:
             self.a, self.b = torch.randn(2, size, size, device=device).to(dtype)
             self.out, self.flops = torch.empty_like(self.a), 2 * size**3
             self()
-            if size == largest or wall(self, device)[1] > 50:
+            if size == largest or wall(self, device)[1] > LONG_PRODUCT_MS:
                 break
             size *= 2
 

@@ -41,10 +41,12 @@ class Oracle:
             self.grad_out[:, :, strip] = work.tensors[3][:, :, strip]
         self.names = ["the output", "dq", "dk", "dv", *work.learned, *work.params]
         self.expected, plain = self._dense(torch.float64), self._dense(work.dtype)
-        self.allowed = {
-            key: ERROR_FACTOR * _largest(plain[key] - value) + ROUNDING * max(_largest(value), 1)
-            for key, value in self.expected.items()
-        }
+        self.allowed = {}
+        for key, value in self.expected.items():
+            error, size = _largest(plain[key] - value), _largest(value)
+            if key[0] in self.names[4:]:  # with few entries, dense attention may be right by luck
+                error = max(error, torch.finfo(work.dtype).eps * size)
+            self.allowed[key] = ERROR_FACTOR * error + ROUNDING * max(size, 1)
 
     def _dense(self, dtype: torch.dtype) -> dict[tuple[str, int], Tensor]:
         work = self.batch.workload

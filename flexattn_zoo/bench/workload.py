@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -60,13 +61,13 @@ class Workload:
         if registry.in_catalog(term.definition):
             return examples.sample(name, self.case.tokens, self.case.batch, self.shape.heads)
         raise ValueError(
-            f"{term.name} reads the data {name!r}; give it as --data {name}=integers:N, "
-            f"{name}=normal or {name}=FILE.pt"
+            f"{term.name} reads the data {name!r}; give it as --data FILE, or draw it with "
+            f"--data {name}=integers:N or {name}=normal"
         )
 
     def _drawn(self, name: str, spec: str, layout: Layout) -> Tensor:
-        if spec.endswith(".pt"):
-            return _read_tensor(Path(spec))
+        if Path(spec).suffix or os.path.isfile(spec):
+            return read_data(Path(spec), name)[name]
         case = self.case
         count = sum(map(len, Batch(self).lengths)) if self.variant.reads_documents else case.batch
         sizes = {"row": case.batch, "head": self.shape.heads, "pair": 1, "document": count}
@@ -76,7 +77,7 @@ class Workload:
             return torch.randn(size, generator=self.generator)
         if law == "integers" and limit.isdecimal() and 0 < int(limit) < 2**63:
             return torch.randint(int(limit), size, generator=self.generator)
-        raise ValueError(f"the data {name!r} must be integers:N, normal or FILE.pt, got {spec!r}")
+        raise ValueError(f"the data {name!r} must be integers:N, normal or a file, got {spec!r}")
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -94,16 +95,18 @@ class Workload:
         return [*self.learned.values(), *self.params.values()]
 
 
-def _read_tensor(path: Path) -> Tensor:
+def read_data(path: Path, *required: str) -> dict[str, Tensor]:
     if not path.is_file():
         raise ValueError(f"there is no data file {path}")
     try:
-        value = torch.load(path, map_location="cpu", weights_only=True)
+        found = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # torch raises many kinds for a file that is not its own
-        value = None
-    if not isinstance(value, Tensor):
-        raise ValueError(f"{path} must hold one tensor, written by torch.save")
-    return value.detach()
+        found = None
+    if not (isinstance(found, dict) and all(isinstance(x, Tensor) for x in found.values())):
+        raise ValueError(f"{path} must hold a dict of tensors, written by torch.save")
+    for name in sorted(set(required) - found.keys()):
+        raise ValueError(f"{path} holds no {name!r}")
+    return {str(name): x.detach() for name, x in found.items()}
 
 
 class Batch:

@@ -55,7 +55,9 @@ def run(
     ] = None,
     only: Annotated[Texts, _option("--only", "CASE", "Run just this case of the suite.")] = None,
     imports: Imports = None,
-    tokens: Annotated[Texts, _option("--tokens", "N", "Sequence lengths. [default: 4096]")] = None,
+    tokens: Annotated[
+        Texts, typer.Option("--tokens", "-n", metavar="N", help="Sequence lengths. [default: 4096]")
+    ] = None,
     batch: Annotated[Texts, _option("--batch", "N", "Rows in a batch. [default: 1]")] = None,
     shape: Annotated[
         Texts, _option("--shape", "H[/KV]xD[/DV]", "Heads and their size. [default: 8x64]")
@@ -71,14 +73,19 @@ def run(
     documents: Annotated[
         str | None,
         _option(
-            "--documents", "LAW", "uniform:500:1100, the default, or lognormal:2048:1.3:65536."
+            "--documents",
+            "LAW",
+            "Their lengths: uniform:500:1100 (the default), lognormal:2048:1.3:65536 or 300,700.",
         ),
     ] = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Also time whole steps, each planned on new documents.")
     ] = False,
     data: Annotated[
-        Texts, _option("--data", "NAME=VALUE", "A variant's data: integers:N, normal or FILE.pt.")
+        Texts,
+        _option(
+            "--data", "DATA", "NAME=integers:N, NAME=normal, or a file with a dict of tensors."
+        ),
     ] = None,
     learned: Annotated[Texts, _option("--learned", "NAME", "Data that needs gradients.")] = None,
     repeats: Annotated[
@@ -105,7 +112,7 @@ def run(
         "batch": _integers("--batch", batch),
         **{k: _split(v) for k, v in {"shape": shape, "dtype": dtype, "passes": passes}.items()},
         **{"documents": documents, "repeats": repeats, "learned": _split(learned)},
-        **{"fresh": fresh or None, "data": data and dict(map(_assignment, data))},
+        **{"fresh": fresh or None, "data": _data(data)},
     }
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
     if not (suite_name or variants):
@@ -145,11 +152,18 @@ def _integers(flag: str, values: Texts) -> list[int]:
         raise ValueError(f"{flag} takes integers, such as 2048,8192, got {values}") from None
 
 
-def _assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals and value):
-        raise ValueError(f"--data takes NAME=VALUE, such as expert=integers:8, got {text!r}")
-    return name, value
+def _data(texts: Texts) -> dict[str, str] | None:
+    """By name, how to draw it or the file that holds it."""
+    data = {}
+    for text in texts or ():
+        if "=" in text and not os.path.isfile(text):
+            name, _, law = text.partition("=")
+            data[name] = law
+        else:
+            from flexattn_zoo.bench.workload import read_data
+
+            data |= dict.fromkeys(read_data(Path(text)), text)
+    return data or None
 
 
 def _contenders(

@@ -1,0 +1,182 @@
+"""Suite files, their targets, and the page that is made from their results."""
+
+import json
+import statistics
+import subprocess
+import sys
+
+import pytest
+import typer
+
+import flexattn_zoo as fz
+from flexattn_zoo import backends, shipped
+from flexattn_zoo.bench import case, gpu_check, peers, record, suite
+from flexattn_zoo.bench.results import Results
+from flexattn_zoo.bench.targets import Target
+from flexattn_zoo.cli.common import import_files
+from flexattn_zoo.variants import catalog, registry
+from flexattn_zoo.variants.catalog.examples import sample
+from tests.ranks import ROOT
+
+
+def cases_of(name):
+    chosen = suite.load(name)
+    return [c for group in chosen.groups(chosen.device, chosen.processes or 1) for c in group]
+
+
+@pytest.mark.parametrize("name", shipped.names("benchmarks"))
+def test_every_target_has_rows_to_be_read_from(name):
+    rows = [c.row(contender) for c in cases_of(name) for contender in c.contenders]
+    assert suite.load(name).targets
+    for target in suite.load(name).targets:
+        chosen = target.selected(rows)
+        assert chosen, target.goal
+        if isinstance(listed := target.rows.get("case"), list):
+            assert {row["case"] for row in chosen} == set(listed)
+        assert not target.against or all(target.baselines(row, rows) for row in chosen)
+
+
+def test_the_scores_suite_has_every_score_change_of_the_catalog():
+    examples = [fz.parse(registry.factories[name].example) for name in catalog.__all__]
+    changes = {t.name for v in examples for t in v.terms() if t.kind in ("score", "sinks")}
+    assert {c.name for c in cases_of("scores")} == changes | {"mask-alone"}
+    assert {n for t in suite.load("scores").targets for n in t.rows["case"]} == changes
+
+
+def test_the_routed_suites_baseline_is_the_same_mask_unsorted(monkeypatch):
+    monkeypatch.setattr(registry, "factories", dict(registry.factories))
+    import_files(suite.load("routed").imports)
+    data = {"expert": sample("expert", 2048)}
+    ours, unsorted = (fz.plan(c.variant, 2048, data=data) for c in cases_of("routed")[:2])
+    assert ours.planned.mask.regrouped and not unsorted.planned.mask.regrouped
+    assert ours.planned.mask.pairs(1, 1) == unsorted.planned.mask.pairs(1, 1)
+
+
+def test_the_names_listed_without_torch_are_the_real_ones():
+    assert set(case.BACKENDS) == {"auto", *backends.NAMES}
+    assert set(case.PEERS) == set(peers.PEERS)
+
+
+def test_documents_follow_their_law():
+    uniform = case.document_lengths("uniform:500:1100", 100_000, 0)
+    assert sum(uniform) == 100_000 and all(500 <= n <= 1100 for n in uniform[:-1])
+    skewed = case.document_lengths("lognormal:2048:1.3:65536", 10**7, 0)
+    assert statistics.median(skewed) == pytest.approx(2048, rel=0.1) and max(skewed) == 65536
+    assert case.document_lengths("3,4", 12, 0) == [3, 4, 3, 2]
+
+
+def row(name, contender, ms, status="ok"):
+    return {"case": name, "contender": contender, "status": status, "tokens": 8, "total_ms": ms}
+
+
+def test_a_target_is_read_against_the_best_peer_that_ran():
+    rows = [row("a", "us", 2), row("a", "x", 8), row("a", "y", 4), row("a", "z", 1, "wrong")]
+    rows += [row("b", "us", 1), row("b", "x", 8), row("c", "us", 1), row("d", "us", 1, "wrong")]
+    given = {"goal": "g", "figure": "total_ms", "against": {"contender": ["x", "y", "z"]}}
+
+    def read(cases, **more):
+        target = Target.parse(given | {"rows": {"case": cases, "contender": "us"}} | more)
+        return [(v.measured, v.met) for v in target.verdicts(rows)]
+
+    speedups = [("2x", False), ("8x", True), ("not measured", None), ("wrong", False)]
+    assert read(list("abcd"), speedup=True, at_least=3) == speedups
+    assert read("a", at_most=0.5) == [("0.5x", True)]
+    assert read(list("ab"), speedup=True, combine="geomean", at_least=3) == [("4x", True)]
+    assert read(list("abc"), combine="geomean", at_least=3) == [("not measured", None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "a suite is a mapping"),
+        ("sweeps: [", "expected the node content"),
+        ("sweep: []", "did you mean 'sweeps'"),
+        ("sweeps: [causal()]", "must be mappings"),
+        ("sweeps: [{tokens: 8}]", "variants is missing"),
+        ("sweeps: [{variants: causal(), token: 8}]", "did you mean 'tokens'"),
+        ("sweeps: [{variants: causal(), tokens: 1.5}]", "tokens must be an integer"),
+        ("sweeps: [{variants: causal(), fresh: 'no'}]", "true or false"),
+        ("sweeps: [{variants: causal(), packs: 2}]", "unknown setting for attention 'packs'"),
+        ("sweeps: [{variants: {a: causal()}}, {variants: {a: full()}}]", "rename one"),
+        ("{sweeps: [{}], targets: [{goal: g, figure: f, rows: {}}]}", "needs one number"),
+    ],
+)
+def test_a_bad_suite_is_refused(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        suite.load(str(tmp_path / "bad.yaml")).groups("cpu", 1)
+
+
+def test_the_page_holds_the_saved_results():
+    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    for name in (*shipped.names("benchmarks"), record.LAYER):
+        assert f"<!-- begin {name} -->" in page
+    assert record.with_figures(page, ROOT / "benchmarks/results") == page, "make bench SUITES=none"
+
+
+def test_a_section_sets_each_figure_beside_its_target(tmp_path):
+    rows = [c.row(name) for c in cases_of("routed") for name in c.contenders]
+    rows = [r | {"total_ms": ms} for r, ms in zip(rows, (10, 50, 10, 20), strict=True)]
+    about = {"hardware": "a | chip", "torch": "2"}
+    Results("routed", "attention", about, rows, True).save_json(tmp_path / "routed.json")
+    page = (
+        "x\n<!-- begin routed -->\nold\n<!-- end routed -->\n<!-- begin h100 -->\n<!-- end h100 -->"
+    )
+    page = record.with_figures(page, tmp_path)
+    assert "| at least 4x | 5x | yes |" in page and "| at least 3x | 2x | NO |" in page
+    assert "old" not in page and "| at least 1.3x | not measured | - |" in page
+    assert record.with_figures(page, tmp_path) == page
+
+
+TESTS = """
+import pytest
+def test_unmarked(): assert False
+@pytest.mark.cuda
+def test_good(): pass
+@pytest.mark.cuda
+def test_bad(): assert 1 == 2
+"""
+
+
+@pytest.mark.slow
+def test_gpu_check_runs_its_parts_and_keeps_their_results(tmp_path, monkeypatch):
+    sweep = {"variants": {"one": "causal()", "two": "full()"}, "contenders": ["auto", "sdpa-dense"]}
+    target = {"goal": "g", "figure": "pairs", "rows": {"contender": "auto"}, "at_least": 1}
+    sweep |= {"tokens": 64, "repeats": 1}
+    tiny = {"device": "cpu", "threads": 1, "sweeps": [sweep], "targets": [target]}
+    (tmp_path / "tiny.yaml").write_text(json.dumps(tiny))
+    (tmp_path / "test_some.py").write_text(TESTS)
+    (tmp_path / "test_other.py").write_text("import not_installed")
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = cuda")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    with pytest.raises(typer.Exit):
+        gpu_check.main(tmp_path / "out", ["tests", "two"], "tiny.yaml", tmp_path)
+    assert not Results.load(tmp_path / "out/tiny.json").complete
+    gpu_check.main(tmp_path / "out", ["one"], "tiny.yaml", tmp_path)
+    summary = json.loads((tmp_path / "out/gpu-check.json").read_text())
+    found = {name: part["status"] for name, part in summary["parts"].items()}
+    assert found == {"tests-1": "failed", "two": "passed", "one": "passed"}
+    outcomes = summary["parts"]["tests-1"]["tests"]
+    assert outcomes == {
+        "test_some::test_good": "passed",
+        "test_some::test_bad": "failure: assert 1 == 2",
+    }
+    assert summary["not_collected"][0].startswith("test_other.py")
+    assert [verdict["met"] for verdict in summary["targets"]] == [True, True]
+    results = Results.load(tmp_path / "out/tiny.json")
+    assert results.complete and [r["case"] for r in results.rows] == ["one", "one", "two", "two"]
+
+
+def test_a_part_that_overruns_is_stopped(tmp_path):
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    assert gpu_check._run(command, tmp_path / "log", 0.2)["status"] == "timed out"
+
+
+@pytest.mark.slow
+def test_the_benchmark_needs_nothing_that_a_bare_gpu_machine_lacks():
+    absent = ["matplotlib", "einops", "hypothesis", "attn_gym", "megatron", "transformers"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    code += "import flexattn_zoo.bench.gpu_check, flexattn_zoo.bench.sweep, flexattn_zoo.cli"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

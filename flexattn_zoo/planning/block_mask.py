@@ -14,12 +14,17 @@ from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.mask import Mask, in_int32
 from flexattn_zoo.planning.tiles import TILE
 
+# Torch's CPU kernel refuses compact tables. Wide ones grow with the square of the length.
+WIDE_UP_TO = 65_536
 
-def flex_tables(mask: Mask, device: torch.device, transposed: bool) -> list[Tensor]:
+
+def flex_tables(
+    mask: Mask, device: torch.device, transposed: bool, wide: bool = False
+) -> list[Tensor]:
     def make() -> list[Tensor]:
-        return [t.to(device) for t in mask.tiles.flex_tables(transposed)]
+        return [t.to(device) for t in mask.tiles.flex_tables(transposed, wide)]
 
-    return mask.memo(("flex tables", device, transposed), make)
+    return mask.memo(("flex tables", device, transposed, wide), make)
 
 
 def assemble(
@@ -36,7 +41,8 @@ def block_mask(mask: Mask, device: torch.device) -> BlockMask:
     def mask_mod(b: Tensor, h: Tensor, q: Tensor, k: Tensor) -> Tensor:
         return run(steps, tensors, {"b": b, "h": h, "q": q, "k": k}, index)
 
-    tables = flex_tables(mask, device, False) + flex_tables(mask, device, True)
+    wide = device.type == "cpu" and mask.shape[3] <= WIDE_UP_TO
+    tables = flex_tables(mask, device, False, wide) + flex_tables(mask, device, True)
     return assemble(mask.shape[2:], tables, mask_mod)
 
 

@@ -72,8 +72,11 @@ class Tiles:
         steps[self.row, self.stop] -= kind
         return steps.cumsum(1, dtype=np.int8)[:, :-1].reshape(self.shape)
 
-    def flex_tables(self, transposed: bool) -> list[Tensor]:
-        """FlexAttention's (counts, indices) of the partial tiles, then of the full ones."""
+    def flex_tables(self, transposed: bool, wide: bool = False) -> list[Tensor]:
+        """FlexAttention's (counts, indices) of the partial tiles, then of the full ones.
+
+        They are as wide as the longest list, or with `wide`, as all the key tiles.
+        """
         batch, heads, q_tiles, k_tiles = self.shape
         lines = k_tiles if transposed else q_tiles
         lists = [self.listed(full) for full in (False, True)]
@@ -83,7 +86,7 @@ class Tiles:
             lists = [(line[o], tile[o]) for (line, tile), o in zip(lists, orders, strict=True)]
         counts = [np.bincount(line, minlength=batch * heads * lines) for line, _ in lists]
         # Torch 2.11 reads both tables with one stride, and a width of 1 would be compiled in.
-        width = max(2, *(int(count.max()) for count in counts))
+        width = max(2, k_tiles * wide, *(int(count.max()) for count in counts))
         tables = []
         for (line, tile), count in zip(lists, counts, strict=True):
             indices = np.zeros((len(count), width), dtype=np.int32)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.flex import forms, tuning
+from flexattn_zoo.backends.flex import forms
 from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, Upstream, add_tables
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
 from flexattn_zoo.formula.expr import SCORE, with_dtype
@@ -116,7 +116,8 @@ def _call(
     change, originals = forms.with_one_lookup_per_learned_table(change, learned, shape)
     change = in_int32(with_dtype(change, torch.float64, torch.float32), shape)
     score, mask = Formula(tabulated(change, shape, device)), _mask_formula(problem.mask, device)
-    options = tuning.kernel_options(q, problem, backward=bool(saved))
+    triton = _torch.has_triton(device)  # otherwise it is torch's C++ kernel
+    options = {"OUTPUT_LOGSUMEXP": triton, "OUTPUT_MAX": problem.wants_peak and not saved}
     q, k, v = map(_padded, (q, k, v))
     signature = Signature(
         mask.steps,
@@ -127,7 +128,7 @@ def _call(
         (device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]),
         bool(saved),
     )
-    tables = flex_tables(problem.mask, device, transposed=False)
+    tables = flex_tables(problem.mask, device, transposed=False, wide=not triton)
     if saved:
         tables = tables + flex_tables(problem.mask, device, transposed=True)
     buffers = score.tensors(device) + mask.tensors(device)

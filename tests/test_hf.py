@@ -287,6 +287,7 @@ def test_the_model_can_go_back_and_be_compiled():
     [
         ("gemma2", "causal() & softcap(2.0)", {}, "caps its scores at 1.0"),
         ("gpt_oss", "causal() & sinks(logits=0.5)", {}, "sinks of its own"),
+        ("llama4_text", "causal() & position_temperature(4)", {}, "apply twice"),
         ("mistral", "sliding_window(6)", {}, "window of 5 keys"),
         ("mistral", "causal()", {"attention_mask": (K != 4).expand(2, 13)}, "pad on the left"),
         ("llama", "causal()", {"output_attentions": True}, "output_attentions"),

@@ -130,7 +130,8 @@ class Oracle:
                 result = term.definition.function(*scalars, **keywords)
             return as_tensor(result).to(scalars[0].device).reshape(())
 
-        return torch.vmap(one)(*(x.clone() for x in indices))  # it may change them in place
+        # It may draw a table from a seeded generator, and change its indices in place.
+        return torch.vmap(one, randomness="same")(*(x.clone() for x in indices))
 
     def _keyword(self, term: Term, name: str, piece: Piece, packed: bool) -> Any:
         sample, layout = self.sample, layout_of(term, name)

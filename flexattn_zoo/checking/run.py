@@ -126,7 +126,9 @@ def _with_boundaries(data: Data, cu_seqlens: Any) -> Data:
 
 def _ask_oracle(sampler: Sampler, device: torch.device) -> tuple[list[Truth], Finding]:
     """A variant may turn a length down with a ValueError, as one with a fixed canvas does."""
-    truths, declined, broken = [], {}, {}
+    truths = []
+    declined: dict[int, Exception] = {}
+    broken: dict[int, Exception] = {}
     for tokens in sampler.lengths:
         sample = sampler.draw(tokens)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +64,18 @@ def is_relative(variant: Variant) -> bool:
 
 def is_same_for_all_heads(variant: Variant) -> bool:
     return _only(variant, _ANY_HEAD)
+
+
+def refuse_second_temperature(variant: Variant, host: Any) -> None:
+    """Llama 4 and Ministral 3 scale their queries before the attention function sees them."""
+    is_tuned = getattr(host, "attn_temperature_tuning", False) and not host.use_rope
+    rope = getattr(host.config, "rope_parameters", None) or {}
+    if (is_tuned or rope.get("llama_4_scaling_beta")) and _named(variant, "position_temperature"):
+        way_out = "attn_temperature_tuning=False" if is_tuned else "a llama_4_scaling_beta of 0"
+        raise ValueError(
+            "the model scales its queries by position itself, so position_temperature would "
+            f"apply twice; leave it out, or load the model with {way_out}"
+        )
 
 
 def with_softcap(variant: Variant, cap: float | None) -> Variant:

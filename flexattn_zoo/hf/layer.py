@@ -25,6 +25,7 @@ class FlexLayer(nn.Module):
     def __init__(self, settings: Config, index: int, host: Any) -> None:
         super().__init__()
         self.settings, self.index = settings, index
+        combine.refuse_second_temperature(self.variant, host)
         self.heads = host.config.num_attention_heads
         self.is_causal = getattr(host, "is_causal", False)
         self.host_words = _words_in(inspect.unwrap(type(host).forward).__code__.co_consts)

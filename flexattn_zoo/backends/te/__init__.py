@@ -44,7 +44,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Rows:
     if len(segments):
         packed, places = request.format == "thd", segments.places(q.device)
         bias = scores.bias_for(segments, q) if request.bias else None
-        sinks = job.sinks and job.sinks.value.to(q.device)
+        sinks = None if job.sinks is None else job.sinks.value.to(q.device)
         tensors = places.take(q, k, v, packed)
         out, peak = library.run(request, *tensors, places.cuts, bias, sinks, _seed(job))
         out = places.put(out, packed)

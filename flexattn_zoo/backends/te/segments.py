@@ -180,7 +180,8 @@ class _Reader:
         q0, q1 = q0.maximum(k0 + low), q1.minimum(k1 + high)
         k0, k1 = k0.maximum(q0 - high), k1.minimum(q1 - low)
         kept = (q0 < q1) & (low <= high)
-        return Segments(self.shape, *(x[kept] for x in (row, q0, q1, k0, k1, low, high)))
+        row, q0, q1, k0, k1, low, high = torch.stack([row, q0, q1, k0, k1, low, high])[:, kept]
+        return Segments(self.shape, row, q0, q1, k0, k1, low, high)
 
 
 def _without_abs(slack: Expr) -> Iterator[Expr]:

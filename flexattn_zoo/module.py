@@ -61,7 +61,7 @@ class Attention(nn.Module):
         """Takes the keywords of `fz.attention`, or of `fz.parallel.attention` with its plan."""
         if isinstance(q, Tensor) and q.ndim == 4 and q.shape[1] != self.heads:
             raise ValueError(f"this module has {self.heads} heads, but q has {q.shape[1]}")
-        if plan is not None and not torch.compiler.is_compiling():
+        if plan is not None:
             self._check_plan(plan)
         function: Any = (
             parallel.attention if isinstance(plan, parallel.Plan) else functional.attention
@@ -81,7 +81,7 @@ class Attention(nn.Module):
         )
 
     def _check_plan(self, plan: Any) -> None:
-        if not isinstance(plan, Plan | parallel.Plan):
+        if not isinstance(plan, (Plan, parallel.Plan)):
             raise TypeError(f"plan must come from fz.plan or fz.parallel.plan, got {plan!r}")
         if plan.text != self.text:
             raise ValueError(f"this module runs {self.text}, but the plan is of {plan.text}")

@@ -33,7 +33,7 @@ GATES_PER_STEP = 1 << 22
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Block numbers, `[batch or 1, tokens]`. They rise through a row and restart at no boundary."""
+    """Block numbers, `[batch or 1, tokens]`. They count on through a row's documents."""
 
     of_query: Tensor
     first_of_query: Tensor  # the first block of the query's document
@@ -45,7 +45,11 @@ class Blocks:
         assert binding.moba is not None
         context, position = binding.context, torch.arange(binding.context.kv_len)[None]
         start = context.boundaries.start if context.boundaries else torch.zeros_like(position)
-        block = ((position - start) % binding.moba.block_size == 0).cumsum(1) - 1
+        begins = (position - start) % binding.moba.block_size == 0
+        if context.boundaries:
+            padding = context.boundaries.number < 0
+            begins[:, 1:] &= ~(padding[:, 1:] & padding[:, :-1])  # one block for a run of padding
+        block = begins.cumsum(1) - 1
         queries = context.q_positions()
         if queries.min() < 0 or queries.max() >= context.kv_len:
             raise ValueError("moba needs each query's own key among the keys; check q_offset")
@@ -101,7 +105,7 @@ class WithMoba:
             return Mask(problem.mask.expr & apply("eq", own, key), shape)
 
         shape = (max(len(self.blocks.of_query), problem.mask.shape[0]), *problem.mask.shape[1:])
-        key = ("moba", self.blocks.of_query.numpy().tobytes())
+        key = ("moba", *(x.numpy().tobytes() for x in (self.blocks.of_query, self.blocks.of_key)))
         return problem.moved({}, problem.mask.memo(key, make))
 
     def _chosen(

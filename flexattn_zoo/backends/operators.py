@@ -99,12 +99,12 @@ def _resolve(
     options = Options(scale, dropout_p, *placed, backend, *map(bool, numbers[2:5]))
     leaves = [t.detach().requires_grad_(bool(f)) for t, f in zip(inputs, numbers[5:], strict=True)]
     rest = iter(leaves)
-    stand_ins = {id(source): next(rest) for source in holder.sources()}
+    stand_ins = {id(source): next(rest) for source in holder.sources}
     named = [{name: next(rest) for name in names} for names in (data, params)]
     with torch.set_grad_enabled(any(numbers[5:])):
         call = Call(*qkv, options, seed, *named, stand_ins, extras)  # type: ignore[call-arg, arg-type]
         runner, values = bind_plan(holder, call)
-    _refuse_hidden_sources(runner, [*holder.sources(), *leaves])
+    _refuse_hidden_sources(runner, [*holder.sources, *leaves])
     return runner, values, leaves
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -247,6 +248,9 @@ def with_dtype(root: Expr, old_dtype: torch.dtype, new_dtype: torch.dtype) -> Ex
             return new
         if new.op == "cast":
             return cast(new.args[0], new_dtype)
+        if new.op == "number" and new_dtype.is_floating_point and math.isfinite(new.static):
+            most = torch.finfo(new_dtype).max  # for the likes of finfo(score.dtype).min
+            return number(min(max(new.static, -most), most), new_dtype)
         return node(new.op, new.args, new.static, new_dtype)
 
     return rewrite(root, rule)

@@ -13,6 +13,10 @@ from torch import Tensor
 from flexattn_zoo._torch import tree_leaves, tree_map_only
 
 
+def is_trainable(tensor: Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+
+
 @dataclass(eq=False)
 class Table:
     """A tensor, what its leading dimensions count, and how to compute it again.

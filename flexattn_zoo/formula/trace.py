@@ -22,7 +22,7 @@ from flexattn_zoo import _torch
 from flexattn_zoo._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from flexattn_zoo.formula import operators
 from flexattn_zoo.formula.expr import Expr, cast, lookup, number, table
-from flexattn_zoo.formula.tables import Table
+from flexattn_zoo.formula.tables import Table, is_trainable
 
 MAX_OPERATIONS = 10_000
 MAX_DEPTH = 500
@@ -136,8 +136,7 @@ class _Recorder(TorchDispatchMode):
 
     def meaning(self, tensor: Tensor) -> np.ndarray | _Slice | Table:
         if id(tensor) not in self.known:
-            live = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
-            self.known[id(tensor)] = tensor, Table(tensor, live=live)
+            self.known[id(tensor)] = tensor, Table(tensor, live=is_trainable(tensor))
         return self.known[id(tensor)][1]
 
     def is_symbolic(self, value: Any) -> bool:

@@ -13,11 +13,11 @@ import numpy as np
 from flexattn_zoo.parallel.layouts import Layout, zigzag
 from flexattn_zoo.planning.tiles import TILE, Tiles, covered, tile_count
 
-CHUNKS_PER_RANK = 8
-CELLS_PER_CHUNK = 4  # how finely a chunk's needs for keys are told apart
+CHUNKS_PER_RANK = 16
+CELLS = 512  # into how many parts the keys are cut, to tell what a chunk needs
 TRANSFER_COST = 2.0  # receiving one tile of keys, in tiles of attention
-TOLERANCE = 1.02  # the search leaves a rank alone while it is this close to the mean
-OVERLOAD_COST = 8.0
+TOLERANCE = 1.027  # the search leaves a rank alone while it is this close to the mean
+OVERLOAD_COST = 1.0
 TABU = 3  # how many swaps a chunk sits out after it moved
 
 
@@ -28,7 +28,8 @@ def balanced(tables: Sequence[Tiles], seq_len: int, world_size: int) -> Layout:
         return zigzag(seq_len, world_size)
     chunks = _Chunks(tables, per_rank, world_size)
     starts = [chunks.contiguous(), chunks.zigzag(), chunks.greedy()]
-    promising = sorted(starts, key=chunks.cost)[: 3 if world_size <= 16 else 1]
+    # Swaps lead furthest from a start with little traffic; many ranks leave time for one only.
+    promising = starts[:2] if world_size <= 16 else [min(starts, key=chunks.cost)]
     owners = min([*starts, *map(chunks.improved, promising)], key=chunks.cost)
     return Layout.from_owners(np.repeat(owners, chunks.sizes * TILE)[:seq_len], world_size)
 
@@ -41,7 +42,7 @@ class _Chunks:
         self.sizes = np.tile(np.diff(np.arange(self.each + 1) * per_rank // self.each), world_size)
         count = len(self.sizes)
         chunk_of = np.repeat(np.arange(count), self.sizes)
-        cell = max(per_rank // (self.each * CELLS_PER_CHUNK), 1)
+        cell = max(min(len(chunk_of) // CELLS, per_rank // self.each), 1)
         work, needs = [], []
         for tiles in tables:
             rows, own = chunk_of[tiles.row % tiles.shape[2]], np.arange(len(chunk_of))
@@ -94,10 +95,10 @@ class _Chunks:
         loads, readers = self._totals(owners)
         best, least = owners.copy(), self._cost(loads, readers)
         # change[a, b]: what the cost of a's rank grows by if b takes a's place.
-        change = np.empty((len(owners), len(owners)))
+        change, total = np.zeros((2, len(owners), len(owners)), dtype=np.float32)
         unequal = np.where(self.sizes[:, None] == self.sizes, 0, np.inf)
-        stale, resting, patience = range(self.ranks), [], 16 + self.ranks // 2
-        since_best = 0
+        stale, patience, since_best = list(range(self.ranks)), 16 + self.ranks // 2, 0
+        resting: list[int] = []
         for _ in range(8 * self.ranks):
             for rank in stale:
                 mine = np.flatnonzero(owners == rank)
@@ -108,17 +109,20 @@ class _Chunks:
                 overload = (np.maximum(after, 0) - np.maximum(over, 0)).sum(0)
                 change[mine] = self.transfer * cells + OVERLOAD_COST * overload + unequal[mine]
                 change[np.ix_(mine, mine)] = np.inf
-            total = change + change.T
+            fresh = np.union1d(np.flatnonzero(np.isin(owners, stale)), resting).astype(int)
+            total[fresh] = change[fresh] + change[:, fresh].T
+            total[:, fresh] = total[fresh].T
+            resting = resting[: 2 * TABU]
             total[resting], total[:, resting] = np.inf, np.inf
-            a, b = np.unravel_index(total.argmin(), total.shape)
+            a, b = divmod(int(total.argmin()), len(total))
             if total[a, b] == np.inf or since_best > patience:
                 break
-            stale = owners[a], owners[b]  # type: ignore[assignment]
+            stale = [owners[a], owners[b]]
             for rank, leaving, joining in ((owners[a], a, b), (owners[b], b, a)):
                 loads[:, rank] += self.work[:, joining] - self.work[:, leaving]
                 readers[rank] += needs[joining] - needs[leaving]
                 owners[joining] = rank
-            resting, since_best = [a, b, *resting][: 2 * TABU], since_best + 1
+            resting, since_best = [a, b, *resting], since_best + 1
             if (cost := self._cost(loads, readers)) < least:
                 best, least, since_best = owners.copy(), cost, 0
         return best

@@ -32,7 +32,7 @@ class Plan:
     def __init__(self, layers: Sequence[Sharded]) -> None:
         self.layers, self.layout = tuple(layers), layers[0].routes.layout
         self.is_single = len(self.layers) == 1
-        self.ticket, self.sources = tickets.issue(layers[0]), layers[0].sources()
+        self.ticket, self.sources = tickets.issue(layers[0]), layers[0].sources
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.layers,)

@@ -49,8 +49,9 @@ class Sharded:
     routes: Routes
     dims: dict[str, int | None]
 
+    @property
     def sources(self) -> list[Tensor]:
-        return self.planned.sources()
+        return self.planned.sources
 
     def runner(self, call: Call) -> tuple[Exchange, list[Tensor]]:
         """Under torch.compile, where the group and the options arrive as words."""

@@ -14,7 +14,7 @@ from flexattn_zoo._torch import OpOverload
 from flexattn_zoo.formula import linear
 from flexattn_zoo.formula.expr import B, Expr, H, K, Q, per_index, scalar, substitute, variable
 from flexattn_zoo.formula.operators import name_of
-from flexattn_zoo.formula.tables import Table
+from flexattn_zoo.formula.tables import Table, is_trainable
 from flexattn_zoo.formula.trace import Scope, refuse
 from flexattn_zoo.planning.documents import Boundaries, integers
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS
@@ -169,7 +169,7 @@ class Context:
             given = given if head_dim is None else self.whole_heads(given, head_dim)
             return given.to(self.device) if given.ndim else given
 
-        if not (tensor.requires_grad or isinstance(value, torch.nn.Parameter)):
+        if not is_trainable(tensor):
             return Table(placed(tensor), axes)
         recipe = (placed, (Table(tensor, live=True),), {}, 0)
         return Table(placed(tensor.detach()), axes, live=True, recipe=recipe)
@@ -210,7 +210,7 @@ class RowScope(Scope):
         for dim, (axis, size) in enumerate(
             zip(source.axes or (), source.value.shape, strict=False)
         ):
-            if axis == "query" and size == context.q_len:
+            if axis == "query" and size == context.q_len and "q" in moved[dim].reads:
                 moved[dim] = linear.total(linear.terms(moved[dim] - Q + QUERY_ROW))
             if axis == "pair" and len(moved) == 4 and size == context.heads != context.num_heads:
                 moved[dim] = moved[dim] - scalar(context.head_offset)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from flexattn_zoo._torch import without_dispatch_modes
 from flexattn_zoo.formula.expr import SCORE, K, Q, substitute, table, tables_of
+from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.planning import block_mask, tickets
 from flexattn_zoo.planning.binding import Binding, bind, bind_mask, refuse_unread, split
 from flexattn_zoo.planning.clauses import Clause, Traced
@@ -59,8 +61,9 @@ class Planned:
         future = self.mask.expr & self.context.localised(Q < K)
         return Mask(future, self.context.shape).tiles.count > 0
 
+    @functools.cached_property
     def sources(self) -> list[Tensor]:
-        """The captured tensors that need gradients."""
+        """The captured tensors that are trained, or could come to be."""
         found = [v for v in self.context.data.values() if isinstance(v, Tensor)]
         for part in self.parts:
             if isinstance(part, Traced):
@@ -68,7 +71,7 @@ class Planned:
             else:
                 values = (v for term in part.variant.terms() for v in term.arguments.values())
                 found += [v for v in values if isinstance(v, Tensor)]
-        return list({id(t): t for t in found if t.requires_grad}.values())
+        return list({id(t): t for t in found if is_trainable(t)}.values())
 
     def bind(self, call: Context) -> Binding:
         """`call` holds the sizes, device, data and parameters that attention was called with."""
@@ -88,7 +91,7 @@ class Planned:
         refuse_unread(self.data_names, self.param_keys, context)
         context.validate()
         binding = bind(self.variant, self.parts, context, self._mask_for(context))
-        if not (call.data or call.params or self.sources()):
+        if not (call.data or call.params or self.sources):
             self.bindings[key] = binding
         return binding
 
@@ -102,7 +105,7 @@ class Planned:
         return self.mask if self.is_complete and fits else None
 
     def __getstate__(self) -> dict[str, Any]:
-        if self.sources():
+        if self.sources:
             raise TypeError(
                 "this plan captures a tensor that needs gradients, and a pickled copy would no "
                 "longer train it; declare it with fz.param or pass it as data= at the call"
@@ -123,7 +126,7 @@ class Plan:
     def __init__(self, planned: Planned) -> None:
         self.planned = planned
         self.ticket = tickets.issue(planned)
-        self.sources = planned.sources()
+        self.sources = planned.sources
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.planned,)
@@ -214,7 +217,7 @@ def planning_context(
     context = Context(q_len, kv_len, batch, heads, num_heads=heads, device=torch.device(device))
     context = context.with_offset(q_offset).with_data(data, cu_seqlens)
     copies = {
-        name: v.clone() if isinstance(v, Tensor) and not v.requires_grad else v
+        name: v.clone() if isinstance(v, Tensor) and not is_trainable(v) else v
         for name, v in context.data.items()
     }
     return replace(context, data=copies)
@@ -235,7 +238,7 @@ def plan(
     """Find the tiles of `variant` that hold work, once for all the layers that share it.
 
     `batch` and `heads` (the whole model's) matter where the variant reads them. The plan keeps its
-    own copy of the tensors it reads, except of those that need gradients.
+    own copy of the tensors it reads, except of those that a score change trains.
     """
     with without_dispatch_modes():
         context = planning_context(q_len, kv_len, batch, heads, q_offset, cu_seqlens, data, device)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from flexattn_zoo.formula.expr import Expr
 from flexattn_zoo.planning.regions import Regions, Sampler
@@ -30,6 +31,7 @@ def table_shape(mask: Expr, shape: Sequence[int]) -> tuple[int, int, int, int]:
     return batch if "b" in mask.reads else 1, heads if "h" in mask.reads else 1, q_len, kv_len
 
 
+@torch.no_grad()
 def find_tiles(mask: Expr, shape: Sequence[int]) -> Tiles:
     """The tiles that `create_block_mask` would find. As there, a ragged tile is never full."""
     batch, heads, q_len, kv_len = shape = table_shape(mask, shape)

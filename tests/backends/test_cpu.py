@@ -133,3 +133,19 @@ def test_dropout_draws_are_fair_independent_and_the_same_for_any_shard():
     assert abs((centred * others[4]).triu(1).mean()) < noise
     shard = cases.kept_pairs((2, 2, 56, 256), 0.1, 5, head_offset=2, num_heads=4, q_offset="end")
     assert torch.equal(shard, keep[:, 2:, 200:])
+
+
+def test_the_lowest_number_of_the_scores_dtype_hides_a_pair():
+    def hide_future(score, b, h, q, k):
+        return score + (k > q).to(score.dtype) * torch.finfo(score.dtype).min
+
+    qkv = make_qkv(9, dtype=torch.float32)
+    got = fz.attention(*qkv, fz.from_flex(score_mod=hide_future))
+    torch.testing.assert_close(got, fz.attention(*qkv, fz.causal()))
+
+
+def test_moba_block_sizes_do_not_share_a_cached_mask():
+    q, k, v = make_qkv(1, 51)
+    for size in (32, 48):
+        got = fz.attention(q, k, v, fz.moba(size, 1), q_offset="end")
+        torch.testing.assert_close(got, dense_attention(q, k[:, :, size:], v[:, :, size:])[0])

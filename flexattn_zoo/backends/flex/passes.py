@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from flexattn_zoo import _torch
 from flexattn_zoo.backends.flex import forms
 from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, Upstream, add_tables
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
-from flexattn_zoo.formula.expr import SCORE, with_dtype
+from flexattn_zoo.formula.expr import SCORE, scalar, substitute, with_dtype
 from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.block_mask import assemble, flex_tables
 from flexattn_zoo.planning.mask import Mask, in_int32
@@ -110,7 +111,10 @@ def _call(
 ) -> tuple[Any, Any]:
     """The kernel's results, and the original of each learned table in the order of those."""
     shape, device = (*q.shape[:3], k.shape[2]), q.device
-    change = forms.with_varying_numbers_as_inputs(problem.score or SCORE)
+    change, scale = forms.with_varying_numbers_as_inputs(problem.score or SCORE), q.shape[3] ** -0.5
+    if not math.isclose(problem.scale, scale, rel_tol=1e-9):
+        # The kernel's own scale is compiled in, so any other arrives as an input.
+        change = substitute(change, {SCORE: SCORE * scalar(problem.scale / scale, torch.float64)})
     change = forms.with_scalars_as_lookups(change)
     learned = problem.learned if saved else frozenset()
     change, originals = forms.with_one_lookup_per_learned_table(change, learned, shape)
@@ -123,7 +127,7 @@ def _call(
         mask.steps,
         score.steps,
         tuple(n.static in originals for n in score.tables),
-        problem.scale,
+        scale,
         tuple(options.items()),
         (device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]),
         bool(saved),

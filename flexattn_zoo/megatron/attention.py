@@ -49,8 +49,8 @@ class FlexCoreAttention(MegatronModule):
         attention_type: str,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
-        k_channels: int | None = None,  # MLA's head sizes, which the tensors tell as well
-        v_channels: int | None = None,
+        k_channels: int | None = None,
+        v_channels: int | None = None,  # MLA's; the tensors tell it as well
         cp_comm_type: str | None = None,
         pg_collection: ProcessGroupCollection | None = None,
         *,
@@ -68,6 +68,8 @@ class FlexCoreAttention(MegatronModule):
         self.exchange = settings.exchange_for(attention_config, cp_comm_type)
         self.layout, self.native_layout = settings.layout_for(config, attention_config)
         self.scale = softmax_scale
+        head_size = k_channels or config.kv_channels
+        settings.warn_of_another_scale(attention_config, softmax_scale or head_size**-0.5)
         self.dropout_p = (
             config.attention_dropout if attention_dropout is None else attention_dropout
         )

@@ -59,7 +59,9 @@ class Call(NamedTuple):
 
 class _Seen(NamedTuple):
     microbatch: Microbatch
+    versions: list[int]
     readers: set[int]
+    watchers: list[weakref.ref]  # they drop this entry once a tensor that it describes is freed
 
 
 _seen: OrderedDict[Any, _Seen] = OrderedDict()
@@ -85,15 +87,13 @@ def find_microbatch(call: Call, mask: Tensor | None, packed: Any, reader: object
 
     owners = [tensor.untyped_storage() for tensor in tensors] + ([planned] if planned else [])
     key = (call, *map(id, owners), *map(_view, (mask, *bounds)))
-    seen = _seen.get(key)
-    if seen is None or id(reader) in seen.readers:
+    seen, versions = _seen.get(key), [_torch.version(tensor) for tensor in tensors]
+    if seen is None or seen.versions != versions or id(reader) in seen.readers:
         microbatch = _with_mask(_describe(call, packed), call, mask)
-        if seen is None:
-            for owner in owners:
-                weakref.finalize(owner, _seen.pop, key, None)
-        elif _same_contents(seen.microbatch, microbatch):
+        if seen is not None and _same_contents(seen.microbatch, microbatch):
             microbatch = seen.microbatch
-        seen = _seen[key] = _Seen(microbatch, set())
+        watchers = [weakref.ref(owner, functools.partial(_seen.pop, key)) for owner in owners]
+        seen = _seen[key] = _Seen(microbatch, versions, set(), watchers)
         if len(_seen) > _MAX_IN_FLIGHT:
             _seen.popitem(last=False)
     seen.readers.add(id(reader))
@@ -102,9 +102,7 @@ def find_microbatch(call: Call, mask: Tensor | None, packed: Any, reader: object
 
 def _view(tensor: Tensor | None) -> Any:
     """With its storage, this identifies a tensor and the detached copy that recomputation makes."""
-    if tensor is None:
-        return None
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), _torch.version(tensor)
+    return None if tensor is None else (tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _same_contents(old: Microbatch, new: Microbatch) -> bool:
@@ -169,7 +167,7 @@ def _with_mask(microbatch: Microbatch, call: Call, hidden: Tensor | None) -> Mic
     q_len, kv_len = microbatch.q_len, microbatch.kv_len
     allowed = ~whole_pairs(hidden, "attention_mask", microbatch, call)
     if allowed.all():
-        return microbatch
+        return dataclasses.replace(microbatch)  # a copy, or its entry would keep it alive
     past = torch.ones(q_len, kv_len, dtype=torch.bool, device=allowed.device).tril_(kv_len - q_len)
     causal_mask = allowed.shape[2] > 1 and not (allowed & ~past).any()
     if causal_mask and (allowed == past).all():

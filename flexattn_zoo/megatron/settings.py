@@ -1,5 +1,7 @@
 """Megatron's own attention options: each is folded into the variant, or refused by name."""
 
+import math
+import warnings
 from typing import Any
 
 from megatron.core.transformer import TransformerConfig
@@ -62,6 +64,17 @@ def _graphs_capture_attention(megatron: TransformerConfig) -> bool:
         return False
     scopes = getattr(megatron, "cuda_graph_modules", megatron.cuda_graph_scope)
     return not scopes or any(scope.name in ("attn", "full_iteration") for scope in scopes)
+
+
+def warn_of_another_scale(config: Config, scale: float) -> None:
+    """A config's `model` only describes, but one who picks it may expect its scale as well."""
+    described = config.model.scale if config.model else None
+    if described is not None and not math.isclose(described, scale, rel_tol=1e-3):
+        warnings.warn(
+            f"The attention config describes a model whose scale is {described:.6g}, and this one "
+            f"runs with {scale:.6g}. To match it, set Megatron's softmax_scale.",
+            stacklevel=2,
+        )
 
 
 def exchange_for(config: Config, cp_comm_type: str | None) -> str:

@@ -211,10 +211,33 @@ def test_plans_die_with_their_microbatch():
     from flexattn_zoo.megatron import inputs
 
     model, before = runs.ours("causal()"), set(inputs._seen)
+    nothing_hidden = torch.zeros(1, 1, 24, 24, dtype=torch.bool)  # this one outlives them all
     for cut in range(1, 6):
         runs.megatron_split(model, tokens(1), [0, cut, 24])
+        model(**runs.shard_batch(model, tokens(1)).inputs | {"attention_mask": nothing_hidden})
     gc.collect()
     assert set(inputs._seen) <= before
+    for _ in range(5):
+        model(tokens(1), None, nothing_hidden.zero_())
+    assert len(set(inputs._seen) - before) == 1
+
+
+@on_ranks(1)
+def test_a_described_model_s_scale_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match=r"scale is 0\.0625.*runs with 0\.25.*softmax_scale"):
+        runs.ours({"variant": "causal()", "model": {"scale": 0.0625}})
+
+
+@on_ranks(1)
+def test_bfloat16_is_as_close_to_float32_as_stock_attention_is():
+    half = {"bf16": True, "params_dtype": torch.bfloat16, "softmax_type": "learnable"}
+    exact = runs.whole(runs.stock(softmax_type="learnable"), tokens())
+    errors = []
+    for model in (runs.ours("causal()", **half), runs.stock(**half)):
+        got = runs.whole(model.bfloat16(), tokens())
+        pairs = zip(got.gradients.values(), exact.gradients.values(), strict=True)
+        errors.append(sum((a - b).norm() for a, b in [(got.logits, exact.logits), *pairs]))
+    assert errors[0] <= 2 * errors[1]
 
 
 @on_ranks(1)

@@ -65,6 +65,49 @@ def test_every_layout_equals_the_unsharded_model(layout, options):
 
 
 @on_ranks(4)
+def test_interleaved_pipeline_stages_under_megatron_s_ddp():
+    """Four microbatches, each with its own documents, are in flight through two chunks a rank."""
+    from megatron.core import distributed
+
+    tokens, shape = harness.make_tokens(1, 32), {"num_layers": 4}
+    all_bounds = [[0, 32], [0, 5, 32], [0, 11, 20, 32], [0, 30, 32]]
+    oracle = runs.oracle(variants.everything, variants.EVERYTHING_SHAPES, **shape)
+    expected = [runs.apart(oracle, tokens, itertools.pairwise(b)) for b in all_bounds][-1]
+    harness.set_up(cp=2, pp=2, virtual_pipeline_model_parallel_size=2)
+    config = harness.make_config(
+        virtual_pipeline_model_parallel_size=2,
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=distributed.finalize_model_grads,
+        batch_p2p_comm=False,  # with two stages, batched transfers in both directions cross
+        **shape | VARIABLE | RECOMPUTE,
+    )
+    attention = {"variant": variants.EVERYTHING, "layout": "balanced"}
+    spec = runs.with_flex_attention(harness.stock_spec(config), attention)
+    is_first = harness.parallel_state.get_pipeline_model_parallel_rank() == 0
+    ends = [{"pre_process": is_first, "post_process": False}]
+    ends += [{"pre_process": False, "post_process": not is_first}]
+    chunks = [harness.make_model(config, spec, vp_stage=i, **end) for i, end in enumerate(ends)]
+    ddp = distributed.DistributedDataParallelConfig()
+
+    def forward_step(microbatches, model):
+        batch = runs.shard_batch(model, tokens, cu_seqlens=torch.tensor(next(microbatches)))
+        weights, count = batch.shard(runs.weights(tokens)), batch.loss_mask.sum().int()
+        return model(**batch.inputs), lambda logits: ((logits * weights).sum(), count, {})
+
+    runs.get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=[iter(all_bounds) for _ in chunks],
+        model=[distributed.DistributedDataParallel(config, ddp, chunk) for chunk in chunks],
+        num_microbatches=4,
+        seq_length=32,
+        micro_batch_size=1,
+    )
+    named = harness.whole_names(chunks[0]) | harness.whole_names(chunks[1])
+    got = {name: parameter.main_grad * 4 * 32 for name, parameter in named.items()}
+    runs.assert_same(runs.Result(None, got), expected)
+
+
+@on_ranks(4)
 def test_local_mla_under_tp_needs_sequence_parallelism():
     with pytest.raises(ValueError, match="linear_kv_down_proj a wrong gradient"):
         runs.ours("causal()", {"tp": 2}, **MLA)

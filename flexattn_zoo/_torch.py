@@ -85,7 +85,7 @@ def compile_apart(function: Callable[..., Any], key: object) -> Callable[..., An
     compiled = torch.compile(entry, fullgraph=True, dynamic=False)
 
     def call(*tensors: Tensor) -> Any:
-        limits = {"recompile_limit": 64, "accumulated_recompile_limit": 1024}
+        limits: dict[str, Any] = {"recompile_limit": 64, "accumulated_recompile_limit": 1024}
         with torch._dynamo.config.patch(**limits, suppress_errors=False), torch.no_grad():
             return compiled(*tensors)
 
@@ -139,11 +139,13 @@ def flex_forward(
     scale: float,
     buffers: tuple[tuple[Tensor, ...], tuple[Tensor, ...]],
     options: dict[str, Any],
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The output, and each row's log-sum-exp and largest score in natural units."""
     out, lse, peak = torch.ops.higher_order.flex_attention(
         *qkv, score_mod, block_mask.as_tuple(), scale, _flex_options(**options), *buffers
     )
+    if not options["OUTPUT_LOGSUMEXP"]:  # the C++ kernel has no other results to read
+        return (out,)
     return out, lse * math.log(2), peak * math.log(2)
 
 

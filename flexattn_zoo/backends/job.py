@@ -13,7 +13,15 @@ from torch import Tensor
 from flexattn_zoo.backends import choice, fallback
 from flexattn_zoo.backends.dropout import keep_mask
 from flexattn_zoo.backends.moba import Blocks, WithMoba
-from flexattn_zoo.backends.problem import Grads, Kernel, KernelFailure, Problem, Rows, Upstream, share
+from flexattn_zoo.backends.problem import (
+    Grads,
+    Kernel,
+    KernelFailure,
+    Problem,
+    Rows,
+    Upstream,
+    share,
+)
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.expr import Expr, lookup, number, substitute, table, tables_of
 from flexattn_zoo.formula.tables import Table

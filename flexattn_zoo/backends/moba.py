@@ -22,7 +22,6 @@ from flexattn_zoo.backends.problem import (
     inverse,
     merge,
     take_rows,
-    take_upstream,
 )
 from flexattn_zoo.formula.expr import B, H, K, Q, apply, per_index
 from flexattn_zoo.planning.binding import Binding
@@ -127,7 +126,7 @@ class WithMoba:
             gathered, queries, back = second
             rows = self.kernel.forward(take_rows(q, queries), k, v, gathered)
             for order in back.split(q.shape[2], 2):
-                parts.append(Rows(*(None if x is None else take_rows(x, order) for x in rows)))  # type: ignore[arg-type]
+                parts.append(rows.map(functools.partial(take_rows, order=order)))
         rows = functools.reduce(merge, parts)
         return rows._replace(out=rows.out.to(q.dtype))
 
@@ -137,7 +136,7 @@ class WithMoba:
             return own
         gathered, queries, back = second
         more = self.kernel.backward(
-            take_rows(q, queries), k, v, gathered, take_upstream(up, queries)
+            take_rows(q, queries), k, v, gathered, up.map(lambda x: take_rows(x, queries))
         )
         dq = own.q + take_rows(more.q, back).unflatten(2, (-1, q.shape[2])).sum(2)
         return Grads(dq, own.k + more.k, own.v + more.v, add_tables(own.tables, more.tables))

@@ -62,9 +62,10 @@ def run(runner: Runner, q: Tensor, k: Tensor, v: Tensor, values: list[Tensor]) -
     """In eager mode."""
     ticket = tickets.issue(_Bound(runner))
     rows = Rows(*_attention(q, k, v, values, ticket, None, None, 0.0, [], ""))
-    if rows.out.grad_fn is not None:
+    node: Any = rows.out.grad_fn
+    if node is not None:
         # Offloading saved tensors would keep only a copy of the ticket.
-        rows.out.grad_fn.metadata["ticket"] = ticket
+        node.metadata["ticket"] = ticket
     return rows
 
 
@@ -238,7 +239,7 @@ def _backward(
         out, lse, grad_out, grad_lse, ctx.wanted, q, k, v, tensors, ticket, seed, *ctx.packed
     )
     rest = iter(more)
-    numbers = None if ctx.packed[2] else []  # torch takes an empty list for a list of tensors
+    numbers: Any = None if ctx.packed[2] else []  # torch takes an empty list for a list of tensors
     tensor_grads = [next(rest) if flag else None for flag in ctx.wanted]
     return dq, dk, dv, tensor_grads, None, None, None, None, numbers, None
 

@@ -6,7 +6,7 @@ split over many kernel calls, whose gradients simply add up.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -42,12 +42,22 @@ class Rows(NamedTuple):
     lse: Tensor | None
     peak: Tensor | None = None
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> Rows:
+        lse, peak = (None if x is None else function(x) for x in (self.lse, self.peak))
+        return Rows(function(self.out), lse, peak)
+
 
 class Upstream(NamedTuple):
     out: Tensor
     lse: Tensor
     grad_out: Tensor
     grad_lse: Tensor | None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Upstream:
+        out, lse, grad_out = map(function, (self.out, self.lse, self.grad_out))
+        return Upstream(
+            out, lse, grad_out, None if self.grad_lse is None else function(self.grad_lse)
+        )
 
 
 class Grads(NamedTuple):
@@ -103,10 +113,6 @@ def take_rows(x: Tensor, order: Tensor) -> Tensor:
         return x.index_select(2, order.flatten().to(x.device))
     rows = x.flatten(0, 2).index_select(0, _flat_rows(x, order))
     return rows.view(*x.shape[:2], order.shape[2], *x.shape[3:])
-
-
-def take_upstream(up: Upstream, order: Tensor) -> Upstream:
-    return Upstream(*(None if x is None else take_rows(x, order) for x in up))  # type: ignore[arg-type]
 
 
 def inverse(order: Tensor) -> Tensor:

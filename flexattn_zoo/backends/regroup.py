@@ -14,7 +14,6 @@ from flexattn_zoo.backends.problem import (
     Upstream,
     inverse,
     take_rows,
-    take_upstream,
 )
 from flexattn_zoo.planning.mask import Regrouped
 
@@ -36,13 +35,13 @@ class Regrouping:
             return self.kernel.forward(q, k, v, problem)
         rows = self.kernel.forward(*self._sorted(q, k, v, problem, groups))
         back = inverse(groups.q_order)
-        return Rows(*(None if x is None else take_rows(x, back) for x in rows))  # type: ignore[arg-type]
+        return rows.map(lambda x: take_rows(x, back))
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> Grads:
         groups = problem.mask.regrouped
         if groups is None:
             return self.kernel.backward(q, k, v, problem, up)
-        up = take_upstream(up, groups.q_order)
+        up = up.map(lambda x: take_rows(x, groups.q_order))
         grads = self.kernel.backward(*self._sorted(q, k, v, problem, groups), up)
         dk, dv = (take_rows(g, inverse(groups.k_order)) for g in (grads.k, grads.v))
         return Grads(take_rows(grads.q, inverse(groups.q_order)), dk, dv, grads.tables)

@@ -120,8 +120,8 @@ def _reduce(name: str, values: np.ndarray, dim: Any, keepdim: bool) -> np.ndarra
     dtype = torch.bool if name in ("any", "all") else first.dtype
     if name in ("sum", "prod") and not dtype.is_floating_point:
         dtype = torch.int64
-    dims = range(values.ndim) if dim in (None, []) or not values.ndim else np.atleast_1d(dim)
-    dims = [int(d) % values.ndim for d in dims]
+    given = range(values.ndim) if dim in (None, []) or not values.ndim else np.atleast_1d(dim)
+    dims = [int(d) % values.ndim for d in given]
     kept = [d for d in range(values.ndim) if d not in dims]
     shape = [values.shape[d] for d in kept]
     rows = values.transpose(kept + dims).reshape(int(np.prod(shape)), -1)

@@ -248,10 +248,12 @@ class _Recorder(TorchDispatchMode):
                 axes = None
             self.known[id(args[0])] = args[0], Table(args[0], axes)
             return result
-        recipe = tree_map_only(Tensor, self.meaning, (args, kwargs)) if live else None
+        inputs = tree_map_only(Tensor, self.meaning, (args, kwargs)) if live else (None, None)
         for i, output in enumerate(tree_leaves(result)):
             if isinstance(output, Tensor) and not any(output is t for t in tensors):
-                made = Table(output, axes, live, (function, *recipe, i) if recipe else None)
+                made = Table(
+                    output, axes, live, (function, inputs[0], inputs[1], i) if live else None
+                )
                 self.known[id(output)] = output, made
         return result
 

@@ -70,14 +70,16 @@ class Ranks:
         if self.size == 1:
             return x
         into = x.new_empty(self.size * len(x), *x.shape[1:])
-        _all_gather(into, x.contiguous(), self.group)
+        gather = _renamed("all_gather_single", "all_gather_into_tensor")
+        gather(into, x.contiguous(), self.group)
         return into
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         if self.size == 1:
             return x
         into = x.new_empty(len(x) // self.size, *x.shape[1:])
-        _reduce_scatter(into, x.contiguous(), group=self.group)
+        scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
+        scatter(into, x.contiguous(), group=self.group)
         return into
 
     def whole(self, shard: Tensor, layout: Layout) -> Tensor:
@@ -90,13 +92,9 @@ class Ranks:
         return self.reduce_scatter(by_rank.index_copy_(0, layout.slot_of.to(whole.device), whole))
 
 
-def _all_gather(*args: Any) -> None:
-    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(*args)
-
-
-def _reduce_scatter(*args: Any, group: Any) -> None:
-    # Recent torch has renamed both, and warns of the old names.
-    (getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor)(*args, group=group)
+def _renamed(new: str, old: str) -> Any:
+    """Recent torch warns of the old name."""
+    return getattr(dist, new if hasattr(dist, new) else old)
 
 
 class _Gather(torch.autograd.Function):

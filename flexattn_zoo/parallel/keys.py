@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -43,7 +44,9 @@ def _add(total: Tensor | None, like: Tensor, part: Tensor, slots: Tensor | None)
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange:
+class Exchange(ABC):
+    """One rank's side of a call; a `Runner` for the attention operator."""
+
     job: Job
     ranks: Ranks
     layout: Layout
@@ -55,6 +58,12 @@ class Exchange:
     @property
     def inputs(self) -> tuple[Table, ...]:
         return self.job.inputs
+
+    @abstractmethod
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Rows: ...
+
+    @abstractmethod
+    def backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads: ...
 
     def with_global_peak(self, rows: Rows) -> Rows:
         if rows.peak is None:
@@ -87,12 +96,12 @@ class _KeyExchange(Exchange):
         if total is None:
             total = self.nothing(q, v)
         else:
-            rows = merge(Rows(*(x if x is None else _at(x, piece.rows) for x in total)), rows)  # type: ignore[arg-type]
-        slots, dtype = piece.rows.to(q.device), compute_dtype(q.dtype)
-        pairs = zip(total, rows, strict=True)
-        return Rows(
-            *(a if a is None else a.to(dtype).index_copy_(2, slots, b.to(dtype)) for a, b in pairs)
-        )  # type: ignore[arg-type, union-attr]
+            rows = merge(total.map(lambda x: _at(x, piece.rows)), rows)
+        total = total.map(lambda x: x.to(compute_dtype(x.dtype)))
+        for whole, part in zip(total, rows, strict=True):
+            if whole is not None and part is not None:
+                whole.index_copy_(2, piece.rows.to(q.device), part.to(whole.dtype))
+        return total
 
     def nothing(self, q: Tensor, v: Tensor) -> Rows:
         lse = q.new_full(q.shape[:3], -math.inf, dtype=compute_dtype(q.dtype))
@@ -116,7 +125,7 @@ class _KeyExchange(Exchange):
         """Add to the gradients of q and the tables, and return those of these keys and values."""
         if piece is None:
             return torch.zeros_like(k), torch.zeros_like(v)
-        up = Upstream(*(x if x is None else _at(x, piece.rows) for x in up))  # type: ignore[arg-type]
+        up = up.map(lambda x: _at(x, piece.rows))
         grads = self._job(piece, alone).backward(_at(q, piece.rows), k, v, up)
         sums.q = _add(sums.q, q, grads.q, piece.rows)
         add_tables(sums.tables, grads.tables)

@@ -139,9 +139,8 @@ def plan(
     `[world_size, slots]` tensor of positions. A list of variants shares one layout; `select` gives
     each one's plan. The other keywords are those of `fz.plan`, for the whole sequence.
     """
-    variants = [
-        as_variant(v) for v in (variant if isinstance(variant, list | tuple) else [variant])
-    ]  # type: ignore[arg-type]
+    listed: Any = variant if isinstance(variant, list | tuple) else [variant]
+    variants = [as_variant(v) for v in listed]
     if not variants:
         raise ValueError("the list of variants is empty")
     seq_len, world_size = (

@@ -102,7 +102,7 @@ class Routes:
         incoming = self.needs[rank] & np.isin((rank - ranks) % len(ranks), distances)[:, None]
         outgoing = self.needs[:, rank] & np.isin((ranks - rank) % len(ranks), distances)[:, None]
         slots = [self._slots(rank, tiles) for tiles in outgoing]
-        keys = [self.layout.positions[s][self._slots(s, incoming[s])] for s in ranks]
+        keys = [self.layout.positions[s][self._slots(s, incoming[s])] for s in ranks.tolist()]
         before = np.append(0, incoming.cumsum())
         reading = (self.row // self.per_rank == rank) & (before[self.stop] > before[self.start])
         rows = np.bincount(self.row[reading] % self.per_rank, minlength=self.per_rank) > 0

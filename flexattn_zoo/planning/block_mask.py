@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -43,7 +44,14 @@ def block_mask(mask: Mask, device: torch.device) -> BlockMask:
 
     wide = device.type == "cpu" and mask.shape[3] <= WIDE_UP_TO
     tables = flex_tables(mask, device, False, wide) + flex_tables(mask, device, True)
-    return assemble(mask.shape[2:], tables, mask_mod)
+    result = assemble(mask.shape[2:], tables, mask_mod)
+    # Torch's own method takes a table's width for the number of key tiles, and would drop some.
+    result.to_dense = functools.partial(_dense, mask, device)  # type: ignore[method-assign]
+    return result
+
+
+def _dense(mask: Mask, device: torch.device) -> Tensor:
+    return torch.from_numpy(mask.tiles.dense() > 0).to(device, torch.int32)
 
 
 def score_mod(change: Expr, device: torch.device) -> Callable[..., Tensor]:

@@ -96,6 +96,7 @@ def _trace_term(term: Term, context: Context, packed: bool) -> Expr:
 def _keyword(term: Term, name: str, context: Context, packed: bool) -> Any:
     layout, arguments = term.definition.parameters[name].layout, term.arguments
     label = f"{term.name}'s {name}"
+    value: Any
     if name in term.learnable:
         declared, key = term.learnable[name], term.param_key(name)
         value, expected = context.params[key], declared.shape_for(context.num_heads, context.heads)

@@ -171,7 +171,7 @@ class Context:
 
         if not is_trainable(tensor):
             return Table(placed(tensor), axes)
-        recipe = (placed, (Table(tensor, live=True),), {}, 0)
+        recipe: Any = (placed, (Table(tensor, live=True),), {}, 0)
         return Table(placed(tensor.detach()), axes, live=True, recipe=recipe)
 
     def _check_shape(self, name: str, shape: torch.Size, layout: Layout, packed: bool) -> None:

@@ -72,7 +72,7 @@ class Mask:
 
     @cached_property
     def regrouped(self) -> Regrouped | None:
-        """A token order that leaves far fewer tiles, if the mask asks for equal scattered labels."""
+        """A token order with far fewer tiles, if the mask asks for equal scattered labels."""
         if min(self.shape[2:]) <= TILE:
             return None
         indices = grid((self.shape[0], 1, *self.shape[2:]), CPU)

@@ -99,6 +99,6 @@ def visible_pairs(mask: Expr, shape: Sequence[int], tiles: Tiles) -> int:
         batch = partial.where(slice(done, done + len(visible)))
         rows = batch.i[:, None] * TILE + offsets < shape[2]
         columns = batch.j[:, None] * TILE + offsets < shape[3]
-        pairs += np.count_nonzero(visible.numpy() & rows[:, :, None] & columns[:, None, :])
+        pairs += int(np.count_nonzero(visible.numpy() & rows[:, :, None] & columns[:, None, :]))
         done += len(visible)
-    return int(pairs) * (shape[0] // small[0]) * (shape[1] // small[1])
+    return pairs * (shape[0] // small[0]) * (shape[1] // small[1])

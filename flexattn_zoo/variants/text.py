@@ -60,8 +60,8 @@ def _variant(tree: ast.expr, depth: int, whole: bool = False) -> Variant:
             return ~_variant(operand, depth + 1)
         case ast.Call(func=ast.Name(id=name), args=args, keywords=keywords):
             factory = registry.find(name)
-            named = {k.arg: _argument(k.value, depth + 1) for k in keywords}
-            if None in named or len(named) < len(keywords):
+            named = {k.arg or "**": _argument(k.value, depth + 1) for k in keywords}
+            if "**" in named or len(named) < len(keywords):
                 raise ValueError(f"{name} takes each argument once, by position or by name")
             return factory(*(_argument(a, depth + 1) for a in args), **named)
         case ast.Name(id=name):

@@ -155,7 +155,7 @@ def regrouped(backend, tensors):
     assert plan.planned.mask.regrouped.mask.tiles.count == 3
     assert_matches(
         attend(backend, plan),
-        lambda *x: dense_attention(*x, (k <= q) & (expert.T == expert), _alibi(q, k, 1)),
+        lambda *x: dense_attention(*x, (k <= q) & (expert == expert.T), _alibi(q, k, 1)),
         make_qkv(384, heads=1, **tensors),
     )
 

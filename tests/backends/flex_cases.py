@@ -52,7 +52,7 @@ def new_lengths_and_boundaries():
 
 
 def closures_and_decoding_steps():
-    counts, (q, k) = [], indices(1, 512)
+    counts, k = [], torch.arange(512)
     for size, at in zip((5, 64, 70, 3), (0, 127, 128, 300), strict=True):
         variant = fz.from_flex(lambda b, h, q, k, size=size: (q >= k) & (q - k < size))
         counts.append(_compiles(_qkv(1, 512), variant, (k <= at) & (at - k < size), q_offset=at))

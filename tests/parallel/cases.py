@@ -215,7 +215,9 @@ def kernel_calls_in_flight():
     calls, started, spanned = [], {}, []
 
     def after(owner, name, note):
-        def wrapper(self, *args, real=getattr(owner, name)):
+        real = getattr(owner, name)
+
+        def wrapper(self, *args):
             note(self, result := real(self, *args))
             return result
 

@@ -24,6 +24,11 @@ def test_long_plans_are_small_and_shared_by_the_heads(variant):
     assert block_mask.kv_indices.shape == (1, 1, 750, 749 if variant == fz.causal() else 7)
 
 
+def test_compact_tables_still_show_every_tile():
+    dense = fz.plan(fz.sliding_window(1), 70_000).block_mask.to_dense()
+    assert torch.equal(dense[0, 0], torch.eye(547, dtype=torch.int32))
+
+
 def test_tables_have_the_dimensions_that_the_mask_reads():
     by_head = fz.from_flex(lambda b, h, q, k: q - k < 100 * h)
     by_row = fz.prefix_lm([10, 300])

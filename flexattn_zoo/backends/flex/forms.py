@@ -57,7 +57,7 @@ def with_one_lookup_per_learned_table(
 
     Returns the new formula and the original of each table that stands in it.
     """
-    originals = {}
+    originals: dict[Table, Table] = {}
 
     def rule(old: Expr, new: Expr) -> Expr:
         if new.op != "lookup" or new.args[0].static not in learned:

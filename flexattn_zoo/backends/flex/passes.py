@@ -142,8 +142,8 @@ def _call(
 
 class Flex:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Rows:
-        (out, lse, peak), _ = _call(q, k, v, problem, [])
-        lse = lse if _torch.has_triton(q.device) else None
+        (out, *statistics), _ = _call(q, k, v, problem, [])
+        lse, peak = statistics or (None, None)
         return Rows(out[..., : v.shape[3]], lse, peak if problem.wants_peak else None)
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> Grads:

@@ -160,7 +160,8 @@ class Tiled:
             delta = (grad_out * run.queries(up.out, strip, lanes)).sum(2).view(shift.shape)
             delta = delta if grad_lse is None else delta - grad_lse[at]
             stacked, by_head = (*queries.shape[:2], -1), (*shift.shape[:3], -1)
-            for n, block in enumerate(strip.blocks):
+            d_queries = None
+            for block in strip.blocks:
                 keys, indices = run.keys(k, block, lanes), run.indices(strip, block, lanes)
                 scores = run.product(queries, keys, 0).view(by_head)
                 shifted = (
@@ -180,6 +181,7 @@ class Tiled:
                 d_scores = d_scores.reshape(stacked)
                 run.add_to_keys(dk, torch.bmm(d_scores.mT, queries), block, lanes)
                 more = torch.bmm(d_scores, keys)
-                d_queries: Tensor = more.add_(d_queries) if n else more
+                d_queries = more if d_queries is None else more.add_(d_queries)
+            assert d_queries is not None
             torch.mul(d_queries.view(by_head), problem.scale, out=dq[at])
         return Grads(dq, dk.to(q.dtype), dv.to(q.dtype), run.change.grads if run.change else {})

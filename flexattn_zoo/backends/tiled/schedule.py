@@ -101,9 +101,9 @@ def _blocks(
     patterns: dict[tuple[int, bytes], Pattern],
 ) -> Iterator[Block]:
     """Key `keys[n]` is visible to the rows `visible[:, column[n]]`."""
-    seen = visible.any(0)[column]
+    seen = np.asarray(visible.any(0))[column]
     keys, column = keys[seen], column[seen]
-    ragged = ~visible.all(0)[column]
+    ragged = ~np.asarray(visible.all(0))[column]
     count = -(-len(keys) // max(LEAST_WIDTH, SCORES_PER_BLOCK // (len(visible) * lanes)))
     for n in range(count):
         part = slice(n * len(keys) // count, (n + 1) * len(keys) // count)

@@ -62,8 +62,8 @@ class ScoreChange:
 
     def record(self, scores: Tensor, indices: Indices, per_pair: bool = False) -> Tensor:
         """Like `apply`, for `backward` to differentiate; the result must not be written to."""
-        self.leaves, self.lookups = [scores.detach().requires_grad_()], []
-        self.indices = indices
+        self.leaves, self.indices = [scores.detach().requires_grad_()], indices
+        self.lookups: list[tuple[Tensor, Tensor]] = []
 
         def gather(source: Tensor, at: Sequence[Tensor]) -> Tensor:
             # The leaf is what was read rather than the table, which may be far larger than a block.

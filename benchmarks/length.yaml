@@ -1,7 +1,7 @@
 title: Long sequences on a CPU
 device: cpu
 threads: 2
-all: {dtype: float32, contenders: [tiled], repeats: 3}
+all: {dtype: float32, contenders: [tiled], repeats: 2}
 sweeps:
   - variants: {window: sliding_window(512), documents: documents(causal())}
     tokens: [8192, 81920]

@@ -4,7 +4,10 @@ device: cpu
 threads: 2
 all: {tokens: 32768, documents: "uniform:500:1100", memory: false}
 sweeps:
-  - variants: [window, documents, causal, prefix-lm, hashed]
+  - variants: [window, documents, causal, prefix-lm]
+    repeats: 3
+  - variants: [hashed]
+    contenders: [plan, create_block_mask]
     repeats: 3
   - variants: [window, documents]
     tokens: 1048576
@@ -29,7 +32,7 @@ sweeps:
       - gym-temporal-head
       - gym-vsa
     contenders: [plan, create_block_mask]
-    repeats: 2
+    repeats: 1  # the target is a mean over all of them
 targets:
   - goal: Speed against create_block_mask
     figure: plan_ms

@@ -4,7 +4,7 @@ threads: 1
 processes: 2
 sweeps:
   - variants: {documents: documents(causal()), window: sliding_window(512)}
-    tokens: 16384
+    tokens: 8192
     shape: 8x64
     dtype: float32
     contenders: [auto, balanced/needed, balanced/all_gather, zigzag/needed]

@@ -15,6 +15,7 @@ sweeps:
       moba: moba(512, 3)
       causal: causal()
     tokens: 16384
+    repeats: 2
     contenders: {moba: [auto], causal: [sdpa-default]}
     together: true
 targets:

@@ -22,6 +22,7 @@ sweeps:
     learned: [log_forget]
     contenders: [auto]
     repeats: 3
+    memory: false
     together: true
 targets:
   - goal: Time against the mask alone

@@ -1,7 +1,7 @@
 title: Windows, documents and causal attention on a CPU
 device: cpu
 threads: 2
-all: {tokens: 8192, shape: 8x64, dtype: float32, documents: "uniform:500:1100"}
+all: {tokens: 8192, shape: 8x64, dtype: float32, documents: "uniform:500:1100", memory: false}
 sweeps:
   - variants:
       window: sliding_window(512)

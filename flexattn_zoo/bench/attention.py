@@ -55,6 +55,11 @@ class Entry:
                     vars(self).pop(held, None)
                 return
 
+    def is_slow(self) -> bool:
+        """Whether a step takes so long that the checked one was warm-up enough."""
+        is_steady = self.work.device.type == "cpu" and not self.row.get("graphs")
+        return any(self.team.gather(is_steady and self.first_ms > 1e3 * timing.SLOW_SECONDS))
+
     def start(self, oracle: Oracle) -> None:
         """The first step, which compiles what needs compiling, is the one that is checked."""
         if "/" in self.name:
@@ -173,9 +178,9 @@ def measure(cases: Sequence[Case], team: Team, say: Say) -> Iterator[Row]:
 
     each("warming up", entries, Entry.warm_up)
     with timing.without_collections():
-        # Measuring memory gave the allocator's pages back, so one round is only a warm-up.
-        for repeat in range(-1, repeats):
+        for repeat in range(-1, repeats):  # the first round only warms up
             order = timing.in_turns(entries, repeat)
+            order = order if repeat >= 0 else [entry for entry in order if not entry.is_slow()]
             each(f"repeat {repeat + 1} of {repeats}", order, Entry.time_passes, clock)
             for dtype, product in products.items():
                 clock.line_up()

@@ -38,6 +38,8 @@ class Draws:
     def mask(self, draw: int) -> Mod:
         if self.work is not None:
             return Mods(Batch(self.work, draw)).mask
+        # attn-gym's masks hold one entry per document, so torch would compile for each new count.
+        draw = 0 if self.case.variant.startswith("gym-") else draw
         lengths = document_lengths(self.case.documents, self.case.tokens, draw)
         with torch.device(self.device):
             return MASKS[self.case.variant](self.case.tokens, lengths)

@@ -89,8 +89,10 @@ class Target:
         own = self._figure(row)
         if own is None or not self.against:
             return own
-        others = [f for other in self.baselines(row, rows) if (f := self._figure(other))]
-        if not others or not own:
+        baselines = self.baselines(row, rows)
+        others = [f for other in baselines if (f := self._figure(other))]
+        # Beating a baseline that was compiling on the clock would prove nothing.
+        if not others or not own or any(other.get("recompiles") for other in baselines):
             return None
         return min(others) / own if self.speedup else own / min(others)
 

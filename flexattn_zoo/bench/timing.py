@@ -15,7 +15,7 @@ import torch
 from flexattn_zoo.bench.team import Team
 
 FLUSH_BYTES = 256 << 20  # several times any GPU's last cache
-SLOW_SECONDS = 1.0  # planning is not repeated beyond this
+SLOW_SECONDS = 1.0
 LONG_PRODUCT_MS = 50
 
 T = TypeVar("T")

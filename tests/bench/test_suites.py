@@ -82,7 +82,9 @@ def test_a_target_is_read_against_the_best_peer_that_ran():
     assert read(list("abcd"), speedup=True, at_least=3) == speedups
     assert read("a", at_most=0.5) == [("0.5x", True)]
     assert read(list("ab"), speedup=True, combine="geomean", at_least=3) == [("4x", True)]
-    assert read(list("abc"), combine="geomean", at_least=3) == [("not measured", None)]
+    rows[5]["recompiles"] = 1
+    assert read("b", speedup=True, at_least=3) == [("not measured", None)]
+    assert read(list("ac"), combine="geomean", at_least=3) == [("not measured", None)]
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,9 @@ class Exchange(ABC):
     def backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads: ...
 
     def with_global_peak(self, rows: Rows) -> Rows:
-        if rows.peak is None:
+        if not self.job.problem.wants_peak:
             return rows
+        assert rows.peak is not None
         peak = self.ranks.all_gather(rows.peak.amax((0, 2))[None]).amax(0)
         return rows._replace(peak=peak[:, None].expand_as(rows.peak))
 

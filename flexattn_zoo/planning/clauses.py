@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, K, Q, cast, number
@@ -117,7 +118,7 @@ def _keyword(term: Term, name: str, context: Context, packed: bool) -> Any:
         value = context.batch
     else:
         value, label = context.data[name], f"data[{name!r}]"
-        if layout is None and not isinstance(value, int | float) and getattr(value, "ndim", 1):
+        if layout is None and np.ndim(value):
             layout = TOKEN
     if value is None or isinstance(value, bool | str):
         return value

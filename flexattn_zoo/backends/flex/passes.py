@@ -49,10 +49,11 @@ class _Compiled:
         lengths = (len(per_token[0]), per_token[0].shape[2], per_token[1].shape[2])
         self.first_lengths = self.first_lengths or lengths  # type: ignore[assignment]
         varying = () if lengths == self.first_lengths else (0, 2)
+        triton = _torch.has_triton(per_token[0].device)  # C++ is not told the buffers' sizes
         inputs = [
             *(_torch.vary(t, varying) for t in per_token),
             *(_torch.vary(t, [*varying, *range(3, t.ndim)]) for t in tables),
-            *(_torch.vary(t, range(t.ndim)) for t in buffers),
+            *(_torch.vary(t, range(t.ndim * triton)) for t in buffers),
         ]
         try:
             return self.call(*inputs)

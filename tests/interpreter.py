@@ -9,6 +9,7 @@ import importlib
 import inspect
 import warnings
 
+import numpy as np
 import torch
 
 ENVIRONMENT = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
@@ -30,6 +31,8 @@ def flex_device():
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
     _send_cpu_tensors_to_the_triton_template()
     _let_interpreted_scalars_index()
+    _use_gpu_sized_blocks()
+    _interpret_libdevice()
     return "cpu"
 
 
@@ -54,3 +57,25 @@ def _let_interpreted_scalars_index():
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch
+
+
+def _interpret_libdevice():
+    """The interpreter leaves out the GPU's maths library, whose functions then return None."""
+    import triton.language as tl
+    from torch._inductor.runtime.triton_helpers import libdevice
+    from triton.runtime.interpreter import TensorHandle
+
+    def interpreted(function, x):
+        return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+
+    for name in ("tanh", "log1p", "expm1", "exp", "exp2", "log2", "floor", "ceil", "sqrt"):
+        setattr(libdevice, name, functools.partial(interpreted, getattr(np, name)))
+
+
+def _use_gpu_sized_blocks():
+    """Torch's default for a CPU is 16 x 16 in backward, and the interpreter pays by the block."""
+    from flexattn_zoo import _torch
+
+    forward = {"BLOCK_M": 128, "BLOCK_N": 64}
+    backward = {"BLOCK_M1": 64, "BLOCK_N1": 128, "BLOCK_M2": 128, "BLOCK_N2": 64}
+    _torch._flex_options = functools.partial(_torch._flex_options, **forward, **backward)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch, parallel
-from flexattn_zoo.backends import choice
+from flexattn_zoo.backends import choice, fallback
 from flexattn_zoo.backends.arguments import DTYPES, checked_call
 from flexattn_zoo.backends.job import Job, Options
 from flexattn_zoo.parallel.layouts import LAYOUTS
@@ -38,6 +38,7 @@ class Device(NamedTuple):
 
 class Cost(NamedTuple):
     imbalance: float  # the busiest rank's tiles over the mean
+    work: list[float]  # each rank's tiles, per batch row and head
     bytes_received: list[int]  # by each rank, in one layer's forward pass
 
 
@@ -84,14 +85,14 @@ class Explanation:
 
     def _ranks(self) -> list[str]:
         lines = [
-            "load, and the K and V that a rank receives in one layer's forward pass",
-            f"  {'layout':<11}{'imbalance':>9}{'most':>12}{'mean':>12}  of an all-gather",
+            "the busiest rank's tiles a head, and the K and V received in one layer's forward pass",
+            "  layout     imbalance       tiles        most        mean  of an all-gather",
         ]
-        for name, (imbalance, received) in self.layouts.items():
+        for name, (imbalance, work, received) in self.layouts.items():
             mean = sum(received) / len(received)
             sizes = f"{_size(max(received)):>12}{_size(mean):>12}"
             share = mean / self.exchanges["all_gather"]
-            lines.append(f"  {name:<11}{imbalance:>9.2f}{sizes}{share:>18.2f}")
+            lines.append(f"  {name:<11}{imbalance:>9.2f}{max(work):>12,.0f}{sizes}{share:>18.2f}")
         others = (f"{_size(size)} with {name!r}" for name, size in self.exchanges.items())
         lines.append(f"  That is with exchange='needed'. It is {' and '.join(others)}.")
         if self.wasted is None:
@@ -138,7 +139,7 @@ def explain(
 ) -> Explanation:
     """A variant's density and waste, each backend's answer, and each layout's cost.
 
-    No attention is run. `training` says whether gradients are needed; `kv_len`, `batch`,
+    `training` says whether gradients are needed; `kv_len`, `batch`,
     `q_offset`, `cu_seqlens` and `data` are as for `fz.plan`.
     """
     variant, world_size = as_variant(variant), whole_number("world_size", world_size, 1)
@@ -176,7 +177,9 @@ def explain(
             plan = parallel.plan(
                 variant, seq_len, world_size, layout=layout, q_offset=q_offset, **given
             )
-            layouts[layout] = Cost(plan.imbalance, [n * per_key for n in plan.kv_received])
+            layouts[layout] = Cost(
+                plan.imbalance, plan.work, [n * per_key for n in plan.kv_received]
+            )
         exchanges["all_gather"] = (world_size - 1) * keys * per_key
         if heads >= world_size:
             exchanges["heads"] = _traded(shapes, world_size) * dtype.itemsize
@@ -230,6 +233,7 @@ def _moba_pairs(binding: Binding, job: Job) -> int:
 def _ask_backends(job: Job, shapes: list[Any], dtype: torch.dtype, device: str) -> Device:
     q, k, v = (_torch.stand_in(shape, dtype, device) for shape in shapes)
     refusals = {name: choice.backend(name).refusal(q, k, v, job) for name in choice.NAMES}
+    refusals["flex"] = refusals["flex"] or fallback.failure(q, v, job)
     tried = choice.preferences(q, job)
     taken = next((name for name in tried if refusals[name] is None), None)
     return Device(taken, tried, refusals, device == "cpu" or torch.cuda.is_available())

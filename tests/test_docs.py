@@ -1,5 +1,6 @@
 """The manual's code runs, its commands and links exist, and its generated page is current."""
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -66,7 +67,7 @@ def test_the_code_runs(page, tmp_path):
 
 def anchors(page):
     found = list(tokens(page))
-    titles = (b.content for a, b in zip(found, found[1:], strict=False) if a.type == "heading_open")
+    titles = (b.content for a, b in itertools.pairwise(found) if a.type == "heading_open")
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 

@@ -81,12 +81,14 @@ def test_layouts_cost_what_can_be_worked_out_by_hand():
     found = fz.explain("causal()", 1024, 2, batch=3, heads=4, kv_heads=2, v_head_dim=32)
     key = 3 * 2 * (64 + 32) * 2
     # Contiguous: 10 and 26 tiles. Zigzag: rank 0 holds the last quarter, which nobody else reads.
-    assert found.layouts["contiguous"] == (pytest.approx(26 / 18), [0, 512 * key])
-    assert found.layouts["zigzag"] == (1, [512 * key, 256 * key])
+    assert found.layouts["contiguous"] == (pytest.approx(26 / 18), [10, 26], [0, 512 * key])
+    assert found.layouts["zigzag"] == (1, [18, 18], [512 * key, 256 * key])
     assert found.layouts["balanced"].imbalance == 1
     traded = 2 * 64 + (64 + 32) + 2 * 32  # two heads of q, one of k and v, two of the output
     assert found.exchanges == {"all_gather": 512 * key, "heads": 512 * 3 * traded * 2}
-    assert "contiguous      1.44   576.0 KiB   288.0 KiB              0.50" in str(found)
+    assert "contiguous      1.44          26   576.0 KiB   288.0 KiB              0.50" in str(
+        found
+    )
 
 
 def test_more_ranks_than_heads_leaves_out_that_exchange():

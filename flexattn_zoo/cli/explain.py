@@ -1,6 +1,6 @@
 """`flexattn-zoo explain`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -43,7 +43,7 @@ def explain(
         raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
     config, cuts = inputs.config_of(source, imports), inputs.boundaries(documents, tokens)
     model, tokens = config.model or ModelShape(), cuts[-1] if cuts else tokens or DEFAULT_TOKENS
-    shape = {
+    shape: dict[str, Any] = {
         "heads": heads or model.heads or 8,
         "kv_heads": kv_heads or (None if heads else model.kv_heads),
         "head_dim": head_dim or model.head_dim or 64,

@@ -21,7 +21,7 @@ def mask(scene: Scene, shares: np.ndarray) -> str:
 def tiles(scene: Scene) -> str:
     tiles = len(tiles_of(scene.queries)) * len(tiles_of(scene.keys))  # type: ignore[arg-type]
     partial, full = (round(share.item() * tiles) for share in scene.tile_shares(1, 1))
-    counts = f"{full:,} full and {partial:,} partial of {tiles:,} tiles"
+    counts = f"{tiles:,} tiles, {full:,} full, {partial:,} partial"
     notes = ["before moba chooses"] if scene.has("moba") else []
     notes += ["before regrouping"] if scene.mask.regrouped else []
     return ", ".join([counts, *notes, *_place(scene)])
@@ -36,8 +36,8 @@ def curve(scene: Scene) -> str:
 
 
 def weights(heads: Sequence[int]) -> str:
-    which = "head" if len(heads) == 1 else "mean of heads"
-    return f"weights, {which} {','.join(map(str, heads))}"
+    which = f"mean of {len(heads)} heads" if len(heads) > 1 else f"head {heads[0]}"
+    return f"weights, {which}"
 
 
 def _place(scene: Scene, score: bool = False) -> list[str]:

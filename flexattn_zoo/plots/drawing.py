@@ -69,10 +69,16 @@ def plot(
         params: Learnable tensors by key; their initial values by default.
         heads: The model's head count; 8 by default. The other keywords are `fz.plan`'s.
     """
-    named = {"q_len": q_len, "kv_len": kv_len, "row": row, "queries": queries, "keys": keys}
+    named: dict[str, Any] = {
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "row": row,
+        "queries": queries,
+        "keys": keys,
+    }
     named |= {"q": q, "k": k, "scale": scale, "params": params, "batch": batch, "heads": heads}
     named |= {"q_offset": q_offset, "cu_seqlens": cu_seqlens, "data": data}
-    given: dict[str, Any] = {name: value for name, value in named.items() if value is not None}
+    given = {name: value for name, value in named.items() if value is not None}
     if not isinstance(subject, parallel.Plan):
         return _on_axes(ax, _matrix_painter(subject, view, head, score, given))
     for name, value in (given | {"head": head, "score": score}).items():

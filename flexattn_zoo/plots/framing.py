@@ -41,10 +41,7 @@ def check_view(view: str, offered: Sequence[str]) -> str:
 
 def view_of(scene: Scene, view: str | None, is_plan: bool = False) -> str:
     """`view` if the scene can show it; by default, the one that shows the most."""
-    if view is None:
-        view = "tiles" if is_plan else "score" if scene.has("score") else "mask"
-        view = view if scene.qk is None else "weights"
-    check_view(view, MATRIX_VIEWS)
+    view = _default_view(scene, is_plan) if view is None else check_view(view, MATRIX_VIEWS)
     if view == "weights" and scene.qk is None:
         raise ValueError("attention weights need q= and k=, [batch, heads, tokens, dim] each")
     if view == "score" and not scene.has("score"):
@@ -54,6 +51,17 @@ def view_of(scene: Scene, view: str | None, is_plan: bool = False) -> str:
     if scene.scale is not None and view != "weights":
         raise ValueError(f"scale belongs to the view 'weights', not to {view!r}")
     return view
+
+
+def _default_view(scene: Scene, is_plan: bool) -> str:
+    if scene.qk is not None:
+        return "weights"
+    if is_plan:
+        return "tiles"
+    has_mask = scene.has("mask") or scene.has("moba")  # which a softcap's curve would leave out
+    return (
+        "score" if scene.has("score") and (scene.score_reads_positions or not has_mask) else "mask"
+    )
 
 
 def frame(

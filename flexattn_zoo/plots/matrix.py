@@ -50,8 +50,7 @@ def draw_tiles(ax: Axes, scene: Scene) -> None:
 
 
 def draw_score(ax: Axes, scene: Scene, score: float) -> None:
-    change = scene.binding.score
-    if change is not None and not change.reads & {"q", "k"}:
+    if scene.binding.score is not None and not scene.score_reads_positions:
         _draw_curve(ax, scene)
         return
     added = scene.change(score, *pixels(ax, scene))
@@ -130,6 +129,8 @@ def image(ax: Axes, scene: Scene, values: np.ndarray, in_tiles: bool = False, **
         marked = range(0, len(rows), -(-len(rows) // 16))
         ax.set_yticks(marked, [f"{scene.offset + scene.queries[i]:,}" for i in marked])
     ax.tick_params(labelsize="small")
+    # A black frame on the edge would hide the first key, which is often the busiest.
+    ax.spines[:].set(color="#b0b0b0", position=("outward", 0.7))
     return drawn
 
 
@@ -142,7 +143,12 @@ def mark_tokens(axis: Any, count: int) -> None:
 
 def caption(ax: Axes, text: str, note: str) -> None:
     width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
-    lines = textwrap.wrap(text, width, max_lines=3, placeholder=" ...") + textwrap.wrap(note, width)
+    lines = textwrap.wrap(text, width, max_lines=3, placeholder=" ...")
+    first, *phrases = note.split(", ")
+    lines.append(first)
+    for phrase in phrases:  # break between phrases only
+        fits = len(lines[-1]) + len(phrase) < width
+        lines[-1:] = [f"{lines[-1]}, {phrase}"] if fits else [lines[-1], phrase]
     ax.set_title("\n".join(lines), fontsize=9, parse_math=False, usetex=False)
 
 

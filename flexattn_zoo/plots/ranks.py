@@ -46,7 +46,7 @@ def draw_ownership(ax: Axes, plan: Plan) -> None:
 
 def draw_load(ax: Axes, plan: Plan) -> None:
     ax.bar(range(plan.world_size), plan.work, color=_colors(plan))
-    ax.axhline(np.mean(plan.work), color="black", linestyle=":", linewidth=1)
+    ax.axhline(sum(plan.work) / plan.world_size, color="black", linestyle=":", linewidth=1)
     ax.set(xlabel="rank", ylabel="tiles", xticks=_rank_ticks(plan), box_aspect=1)
     matrix.mark_tokens(ax.yaxis, round(max(plan.work)))
     ax.tick_params(labelsize="small")

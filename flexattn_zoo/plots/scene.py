@@ -53,6 +53,10 @@ class Scene:
         return bind(None, self.parts, self.context, self.mask)
 
     @property
+    def score_reads_positions(self) -> bool:
+        return self.binding.score is not None and bool(self.binding.score.reads & {"q", "k"})
+
+    @property
     def offset(self) -> int:
         """The first query's position among the keys."""
         offsets = self.context.q_offset

@@ -41,7 +41,7 @@ def test_a_plan_shows_three_kinds_of_tile(travel):
     kinds = {64: matrix.HIDDEN, 200: matrix.ORANGE, 450: matrix.BLUE, 630: matrix.ORANGE}
     for key, color in kinds.items():
         assert to_rgb(color) == color_at(ax, key, 520)
-    assert "6 full and 20 partial of 64 tiles" in ax.get_title().replace("\n", " ")
+    assert "64 tiles, 6 full, 20 partial" in ax.get_title()
 
 
 def test_a_plan_takes_the_data_that_comes_with_the_call():
@@ -60,6 +60,7 @@ def test_a_change_that_reads_no_position_is_a_curve():
     scores, changed = fz.plot("softcap(30.0)", 8).lines[1].get_data()
     np.testing.assert_allclose(changed, 30 * np.tanh(scores / 30))
     assert scores.max() > 60
+    assert "visible" in fz.plot("causal() & softcap(30.0)", 8).get_title()
 
 
 def test_weights_of_several_heads_are_averaged():

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,7 +40,7 @@ def main(
         Path | None,
         option("A folder of text files; by default Python's own.", exists=True, file_okay=False),
     ] = None,
-    steps: Annotated[int, option("Optimizer steps.", min=1)] = 150,
+    steps: Annotated[int, option("Optimizer steps.", min=1)] = 100,
     seq_len: Annotated[int, option("Tokens in a packed row.", min=2)] = 4096,
     micro_batches: Annotated[int, option("Rows in a step.", min=1)] = 1,
     layers: Annotated[int, option("Transformer layers.", min=1)] = 2,
@@ -74,7 +75,9 @@ def main(
         shape = trainer.Shape(layers, hidden, heads, seq_len, tp, cp, pp)
         run = trainer.Trainer(attention, shape, device, seed)
         # The last rank is on the last pipeline stage, which has the loss.
-        console = Console(quiet=dist.get_rank() != world_size - 1, markup=False, highlight=False)
+        console = Console(
+            quiet=dist.get_rank() != world_size - 1, markup=False, highlight=False, soft_wrap=True
+        )
         console.print(f"attention: {', '.join(map(str, attention.variants))}")
         console.print(f"model:     {layers} layers of {hidden}, {heads} heads, on {device.type}")
         console.print(f"ranks:     TP {tp} x CP {cp} x PP {pp}")
@@ -89,6 +92,8 @@ def main(
 
 
 def start_ranks(stack: ExitStack) -> torch.device:
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron's advice under TP
+    warnings.filterwarnings("ignore", "full scope is deprecated")  # of Megatron's own default
     if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
         device, backend = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), "nccl"
         torch.cuda.set_device(device)

@@ -46,7 +46,7 @@ notebooks: install
 bench: install
 	$(BIN)/python -m flexattn_zoo.bench.record $(SUITES)
 
-# Installs nothing. PARTS=list names the parts, and PARTS="tests-1 window" runs some.
+# Installs nothing. PARTS=list names the parts, and PARTS="causal window" runs some.
 gpu-check:
 	$(if $(OUT),,$(error name a folder for the results: make gpu-check OUT=dir))
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m flexattn_zoo.bench.gpu_check "$(OUT)" $(PARTS)

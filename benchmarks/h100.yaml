@@ -7,8 +7,9 @@ sweeps:
       window: sliding_window(1024)
       documents: documents(causal())
       prefix-lm: prefix_lm(2048)
-      alibi: causal() & alibi()
     contenders: [auto, flex, sdpa-cudnn, sdpa-flash, varlen, te-fused, sdpa-dense, stock-flex]
+  - variants: {alibi: causal() & alibi()}  # as a dense bias it would take 17 GB
+    contenders: [auto, flex, te-fused, stock-flex]
   - variants: {fresh-documents: documents(causal())}
     fresh: true
     contenders: [auto, flex, varlen, te-fused, stock-flex]

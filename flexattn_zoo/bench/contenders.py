@@ -86,8 +86,9 @@ class Parallel(Contender):
         self.shards = self._plan(Batch(work))
 
     def _plan(self, batch: Batch) -> fz.parallel.Plan:
-        work, keywords = self.work, batch.keywords | batch.sizes | {"layout": self.layout}
-        return fz.parallel.plan(work.variant, work.case.tokens, self.team.size, **keywords)
+        work, keywords = self.work, batch.keywords | batch.sizes
+        sizes = (work.case.tokens, self.team.size)
+        return fz.parallel.plan(work.variant, *sizes, layout=self.layout, **keywords)
 
     def planner(self, batch: Batch) -> Callable[[], Attend]:
         forget()

@@ -24,12 +24,11 @@ from flexattn_zoo.bench.case import one_of
 from flexattn_zoo.bench.results import FORMAT_VERSION, Results, write
 from flexattn_zoo.cli.common import friendly
 
-TESTS_PER_PART = 16
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "-p", "no:cacheprovider"]
 
 
-def _collect(tests: Path) -> tuple[dict[str, list[str]], list[str]]:
-    """The tests of each part, and the files that cannot be imported here."""
+def _collect(tests: Path) -> tuple[list[str], list[str]]:
+    """The files that have CUDA tests, and those that cannot be imported here."""
     listing = [*_PYTEST, "--collect-only", "--continue-on-collection-errors", "-rE", str(tests)]
     done = subprocess.run(
         listing, capture_output=True, text=True, env=os.environ | {"COLUMNS": "300"}
@@ -40,8 +39,8 @@ def _collect(tests: Path) -> tuple[dict[str, list[str]], list[str]]:
         raise ValueError(
             f"pytest found no test marked cuda:\n{(done.stdout + done.stderr)[-2000:]}"
         )
-    starts = range(0, len(found), TESTS_PER_PART)
-    parts = {f"tests-{n}": found[i : i + TESTS_PER_PART] for n, i in enumerate(starts, 1)}
+    # A file is not split, since its tests may share one costly launch.
+    parts = list(dict.fromkeys(test.partition("::")[0] for test in found))
     return parts, [line.removeprefix("ERROR ") for line in lines if line.startswith("ERROR ")]
 
 
@@ -107,12 +106,12 @@ def main(
         choose_device(device)
     groups = headline.groups(device, 1)
     cases = list(dict.fromkeys(case.name for group in groups for case in group))
-    has_tests = any(name.startswith(("tests", "list")) for name in wanted)
-    test_parts, uncollected = _collect(tests) if has_tests else ({}, [])
+    has_tests = not set(wanted) <= {"bench", *cases}
+    test_parts, uncollected = _collect(tests) if has_tests else ([], [])
     if wanted == ["list"]:
         typer.echo("\n".join([*test_parts, *cases]))
         return
-    named = {"tests": list(test_parts), "bench": cases} | {n: [n] for n in (*test_parts, *cases)}
+    named = {"tests": test_parts, "bench": cases} | {n: [n] for n in (*test_parts, *cases)}
     chosen = dict.fromkeys(part for name in wanted for part in named[one_of("part", name, named)])
 
     out.mkdir(parents=True, exist_ok=True)
@@ -130,7 +129,7 @@ def main(
             command = [sys.executable, "-m", "flexattn_zoo", "bench", "--suite", suite_name]
             command += ["--only", name, "--json", str(saved)]
             if name in test_parts:
-                command = [*_PYTEST, f"--junitxml={saved}", *test_parts[name]]
+                command = [*_PYTEST, f"--junitxml={saved}", name]
             part = summary["parts"][name] = _run(command, out / "gpu-check.log", seconds)
             if name in test_parts:
                 part["tests"] = _outcomes(saved)

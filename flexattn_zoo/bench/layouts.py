@@ -56,8 +56,9 @@ def _judged(name: str, batch: Batch) -> tuple[float, float, list[float]]:
     case, layout = batch.workload.case, name if name in LAYOUTS else _torchs(name, batch)
 
     def planned() -> tuple[Any, float, float]:
-        keywords = batch.keywords | batch.sizes | {"layout": layout}
-        plan = fz.parallel.plan(batch.workload.variant, case.tokens, case.ranks, **keywords)
+        keywords = batch.keywords | batch.sizes
+        variant = batch.workload.variant
+        plan = fz.parallel.plan(variant, case.tokens, case.ranks, layout=layout, **keywords)
         return plan, float(plan.imbalance), float(sum(plan.kv_received))
 
     plan, imbalance, received = planned()

@@ -47,7 +47,7 @@ class Workload:
         return initial + 0.1 * torch.rand(initial.shape, generator=self.generator)
 
     def _data(self) -> dict[str, Any]:
-        data = {}
+        data: dict[str, Any] = {}
         for term in self.variant.terms():
             for name in sorted(set(term.unbound) - {DOCUMENT_IDS} - data.keys()):
                 layout = term.definition.parameters[name].layout or TOKEN
@@ -140,7 +140,7 @@ class Batch:
         return {"data": data | {DOCUMENT_IDS: self.document_ids}}
 
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, Any]:
         return {"batch": self.workload.case.batch, "heads": self.workload.shape.heads}
 
     def plan(self) -> fz.Plan:

@@ -277,5 +277,8 @@ def plot(
     draw(Results.load(file), figure).savefig(output, dpi=150)
 
 
-for command in (run, show, compare, plot, layer):
-    app.command()(friendly(command))
+app.command()(friendly(run))
+app.command()(friendly(show))
+app.command()(friendly(compare))
+app.command()(friendly(plot))
+app.command()(friendly(layer))

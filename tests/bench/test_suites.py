@@ -1,8 +1,8 @@
 """Suite files, their targets, and the page that is made from their results."""
 
 import json
+import os
 import statistics
-import subprocess
 import sys
 
 import pytest
@@ -130,6 +130,10 @@ def test_a_section_sets_each_figure_beside_its_target(tmp_path):
     assert record.with_figures(page, tmp_path) == page
 
 
+BARE_MACHINE = """
+import sys
+sys.modules.update(dict.fromkeys("matplotlib einops hypothesis attn_gym megatron".split()))
+"""
 TESTS = """
 import pytest
 def test_unmarked(): assert False
@@ -148,10 +152,11 @@ def test_gpu_check_runs_its_parts_and_keeps_their_results(tmp_path, monkeypatch)
     tiny = {"device": "cpu", "threads": 1, "sweeps": [sweep], "targets": [target]}
     (tmp_path / "tiny.yaml").write_text(json.dumps(tiny))
     (tmp_path / "test_some.py").write_text(TESTS)
-    (tmp_path / "test_other.py").write_text("import not_installed")
+    (tmp_path / "test_other.py").write_text("import hypothesis")
+    (tmp_path / "sitecustomize.py").write_text(BARE_MACHINE)
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = cuda")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{tmp_path}")
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     with pytest.raises(typer.Exit):
         gpu_check.main(tmp_path / "out", ["tests", "two"], "tiny.yaml", tmp_path)
@@ -159,8 +164,8 @@ def test_gpu_check_runs_its_parts_and_keeps_their_results(tmp_path, monkeypatch)
     gpu_check.main(tmp_path / "out", ["one"], "tiny.yaml", tmp_path)
     summary = json.loads((tmp_path / "out/gpu-check.json").read_text())
     found = {name: part["status"] for name, part in summary["parts"].items()}
-    assert found == {"tests-1": "failed", "two": "passed", "one": "passed"}
-    outcomes = summary["parts"]["tests-1"]["tests"]
+    assert found == {"test_some.py": "failed", "two": "passed", "one": "passed"}
+    outcomes = summary["parts"]["test_some.py"]["tests"]
     assert outcomes == {
         "test_some::test_good": "passed",
         "test_some::test_bad": "failure: assert 1 == 2",
@@ -174,11 +179,3 @@ def test_gpu_check_runs_its_parts_and_keeps_their_results(tmp_path, monkeypatch)
 def test_a_part_that_overruns_is_stopped(tmp_path):
     command = [sys.executable, "-c", "import time; time.sleep(600)"]
     assert gpu_check._run(command, tmp_path / "log", 0.2)["status"] == "timed out"
-
-
-@pytest.mark.slow
-def test_the_benchmark_needs_nothing_that_a_bare_gpu_machine_lacks():
-    absent = ["matplotlib", "einops", "hypothesis", "attn_gym", "megatron", "transformers"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
-    code += "import flexattn_zoo.bench.gpu_check, flexattn_zoo.bench.sweep, flexattn_zoo.cli"
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -48,7 +48,13 @@ class Attention(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         for key, declared in self.variant.params().items():
-            getattr(self, key).copy_(declared.create(self.num_heads, self.head_offset, self.heads))
+            own = getattr(self, key)
+            value = declared.create(self.num_heads, self.head_offset, self.heads)
+            if hasattr(own, "device_mesh"):  # FSDP2 shards a model on the meta device first
+                from torch.distributed.tensor import distribute_tensor
+
+                value = distribute_tensor(value.to(own.device), own.device_mesh, own.placements)
+            own.copy_(value)
 
     def forward(
         self,

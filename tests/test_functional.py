@@ -142,3 +142,49 @@ def test_what_inference_mode_cached_still_trains():
         got = fz.attention(Q, K, V, plan, backend=backend)
         torch.testing.assert_close(got, want)
         assert torch.autograd.grad(got.sum(), Q)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_scale_that_is_not_positive(scale):
+    q, k = indices(8)
+    assert_matches(
+        lambda *x: fz.attention(*x, fz.causal(), scale=scale, return_lse=True),
+        lambda *x: dense_attention(*x, k <= q, lambda s: s * scale, scale=1.0),
+        make_qkv(8),
+    )
+
+
+def test_a_float_parameter_gets_a_float_from_its_default_too():
+    @fz.score
+    def halved(score, b, h, q, k, *, times: float = 1):
+        return score * 2**-times
+
+    expected = fz.attention(Q / 2, K, V, fz.full())
+    torch.testing.assert_close(fz.attention(Q, K, V, halved()), expected)
+
+
+def test_inputs_that_would_lose_a_gradient_or_a_row_are_refused():
+    @fz.score
+    def shifted(score, b, h, q, k, *, by):
+        return score + by[b, k]
+
+    with pytest.raises(TypeError, match=r"torch\.stack"):
+        fz.attention(Q, K, V, shifted([[torch.ones((), requires_grad=True)] * 8]))
+    with pytest.raises(ValueError, match="for a batch of 2"):
+        fz.attention(Q, K, V, fz.plan(shifted(), 8, batch=2, data={"by": torch.randn(2, 8)}))
+
+
+@pytest.mark.parametrize(
+    "variant", ["documents(sliding_window(3) & softcap(2))", "documents(moba(2, 2))"]
+)
+def test_planning_stays_on_the_cpu_under_another_default_device(variant):
+    options = {"dropout_p": 0.5, "dropout_seed": 1}
+    with torch.device("meta"):
+        plan = fz.parallel.plan(variant, 8, 1, cu_seqlens=[0, 3, 8])
+        outs = [fz.attention(Q, K, V, variant, cu_seqlens=[0, 3, 8], **options)]
+        for exchange in ("needed", "all_gather", "heads"):
+            outs.append(fz.parallel.attention(Q, K, V, plan, exchange=exchange, **options))
+    for out in outs:
+        torch.testing.assert_close(
+            out, fz.attention(Q, K, V, variant, cu_seqlens=[0, 3, 8], **options)
+        )

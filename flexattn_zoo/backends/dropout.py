@@ -39,7 +39,7 @@ def _fold(x: Expr, shift: int) -> Expr:
 def keep_mask(p: float, seed: int | Tensor) -> Expr:
     """Which (b, h, q, k) survive."""
     if isinstance(seed, int):
-        seed = torch.tensor((seed + 2**63) % 2**64 - 2**63)
+        seed = torch.tensor((seed + 2**63) % 2**64 - 2**63, device="cpu")
     halves = table(seed.detach().to(torch.int64, copy=True).reshape(1).view(torch.int32))
     low, high = (lookup(halves, number(i, torch.int64)) for i in range(2))
     b, h, q, k = (cast(i, torch.int32) for i in (B, H, Q, K))

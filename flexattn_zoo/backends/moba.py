@@ -42,7 +42,8 @@ class Blocks:
     @staticmethod
     def of(binding: Binding) -> Blocks:
         assert binding.moba is not None
-        context, position = binding.context, torch.arange(binding.context.kv_len)[None]
+        context = binding.context
+        position = torch.arange(context.kv_len, device="cpu")[None]
         start = context.boundaries.start if context.boundaries else torch.zeros_like(position)
         begins = (position - start) % binding.moba.block_size == 0
         if context.boundaries:

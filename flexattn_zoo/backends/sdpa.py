@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -39,6 +40,8 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, job: Job) -> str | None:
         return "torch's fused kernels offer only full attention, and causal with q_offset 0"
     if job.is_scattered:
         return "it cannot follow a rank's scattered positions; exchange='heads' keeps them in order"
+    if problem.scale <= 0:
+        return "torch's fused kernels need a positive scale"
     if problem.wants_peak:
         return "torch's fused kernels do not return the largest logits"
     if q.is_cpu:
@@ -57,9 +60,11 @@ def kernel(q: Tensor, job: Job) -> Kernel | None:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Rows:
     q, k, v = map(_packed, (q, k, v))
-    if q.dtype == torch.float32:  # only the memory-efficient kernel takes it, without groups
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     causal, grouped = bool(_is_causal(job.problem.mask)), q.shape[1] != k.shape[1]
+    if grouped and not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
+        # The memory-efficient kernel takes what flash does not, but no grouped heads.
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        grouped = False
     with sdpa_kernel(_FUSED):
         out = scaled_dot_product_attention(
             q, k, v, is_causal=causal, scale=job.problem.scale, enable_gqa=grouped

@@ -131,7 +131,7 @@ def table(source: Table | Tensor) -> Expr:
 
 def scalar(value: int | float, dtype: torch.dtype = torch.int64) -> Expr:
     """A number that is an input of kernels rather than part of their code."""
-    return table(torch.tensor(value, dtype=dtype))
+    return table(torch.tensor(value, dtype=dtype, device="cpu"))
 
 
 def lookup(source: Expr, *indices: Expr, where: str = "") -> Expr:
@@ -193,7 +193,8 @@ def _common_dtype(operands: Iterable[Operand]) -> torch.dtype:
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _result_dtype(op: str, keywords: tuple[tuple[str, Any], ...], *signature: Any) -> torch.dtype:
-    args = (torch.ones(1, dtype=a) if isinstance(a, torch.dtype) else a for a in signature)
+    one = functools.partial(torch.ones, 1, device="cpu")
+    args = (one(dtype=a) if isinstance(a, torch.dtype) else a for a in signature)
     return function(op)(*args, **dict(keywords)).dtype
 
 
@@ -240,10 +241,34 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(Expr.__and__, conditions, TRUE)
 
 
+def with_detach_at_leaves(root: Expr) -> Expr:
+    """Move each `detach` down to the score and the tables; kernels differentiate by all of them."""
+
+    def rule(old: Expr, new: Expr) -> Expr:
+        if new.op != "detach":
+            return new
+        live = {n: table(n.static.detached) for n in tables_of(new) if n.static.live}
+        return substitute(new.args[0], live | {SCORE: apply("detach", SCORE)})
+
+    if not any(n.op == "detach" for n in walk(root)):
+        return root
+    return SCORE * 0 + rewrite(root, rule)
+
+
+def _contrasts_doubles(root: Expr) -> bool:
+    """The likes of `time[q] - time[k]`, of which nothing is left if the times are rounded first."""
+    return (root.op == "sub" or root.op in COMPARISONS) and all(
+        a.op == "lookup" and a.dtype == torch.float64 and not a.args[0].static.live
+        for a in root.args
+    )
+
+
 def with_dtype(root: Expr, old_dtype: torch.dtype, new_dtype: torch.dtype) -> Expr:
     """The same formula computed in `new_dtype` wherever it used `old_dtype`."""
 
     def rule(old: Expr, new: Expr) -> Expr:
+        if old_dtype == torch.float64 and _contrasts_doubles(old):
+            return cast(old, new_dtype) if old.op == "sub" else old
         if new.dtype != old_dtype:
             return new
         if new.op == "cast":

@@ -36,7 +36,7 @@ _REDUCTIONS = {
     "min": "minimum",
 }
 _REARRANGEMENTS = {
-    *("alias", "clone", "detach", "lift_fresh", "view", "_unsafe_view", "expand", "squeeze"),
+    *("alias", "clone", "lift_fresh", "view", "_unsafe_view", "expand", "squeeze"),
     *(
         "unsqueeze",
         "permute",
@@ -50,7 +50,9 @@ _REARRANGEMENTS = {
         "cat",
     ),
 }
-_UNTAGGED_POINTWISE = {"floor_divide", "rsub", "masked_fill", "_to_copy", "log_sigmoid_forward"}
+_UNTAGGED_POINTWISE = {
+    *("floor_divide", "rsub", "masked_fill", "_to_copy", "log_sigmoid_forward", "detach")
+}
 
 
 class Unsupported(Exception):
@@ -94,6 +96,8 @@ def _pointwise(name: str, x: Any, *rest: Any, **keywords: Any) -> Expr:
     name = _ALIASES.get(name, name)
     if name == "_to_copy":
         return cast(x, keywords.get("dtype") or x.dtype)
+    if name == "detach" and not x.dtype.is_floating_point:
+        return x
     if name in ("add", "sub", "rsub"):
         alpha = keywords.get("alpha", rest[1] if len(rest) > 1 else 1)
         left, right = (rest[0], x) if name == "rsub" else (x, rest[0])
@@ -139,7 +143,8 @@ def _rearrange(operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
 
     def numbered(values: np.ndarray) -> torch.Tensor:
         elements.extend(values.flat)
-        return torch.arange(len(elements) - values.size, len(elements)).view(values.shape)
+        first = len(elements) - values.size
+        return torch.arange(first, len(elements), device="cpu").view(values.shape)
 
     moved = operator(*tree_map_only(np.ndarray, numbered, args), **kwargs)
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in elements))

@@ -50,6 +50,11 @@ class Table:
     def as_vector(self) -> Table:
         return Table(self.value.reshape(1))
 
+    @property
+    def detached(self) -> Table:
+        """Follows this live table's value, but passes no gradient to it."""
+        return Table(self.value.detach(), self.axes, True, (torch.detach, (self,), {}, 0))
+
     def sources(self) -> list[Tensor]:
         """The user's tensors that a live table derives from."""
         if self.recipe is None:

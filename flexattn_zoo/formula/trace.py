@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from flexattn_zoo import _torch
 from flexattn_zoo._torch import OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from flexattn_zoo.formula import operators
-from flexattn_zoo.formula.expr import Expr, cast, lookup, number, table
+from flexattn_zoo.formula.expr import Expr, cast, lookup, number, table, tables_of
 from flexattn_zoo.formula.tables import Table, is_trainable
 
 MAX_OPERATIONS = 10_000
@@ -100,7 +100,7 @@ def trace(
         name: recorder.tensor_for(value) if isinstance(value, Expr | Table) else value
         for name, value in keywords.items()
     }
-    with torch.no_grad(), _Indexing(recorder), recorder:
+    with torch.no_grad(), _torch.outside_custom_functions(), _Indexing(recorder), recorder:
         result = function(*args, **kwargs)
     if isinstance(result, Tensor) and result.numel() == 1:
         return recorder.expressions(result).item()
@@ -113,6 +113,7 @@ class _Recorder(TorchDispatchMode):
         self.scope, self.device, self.operations = scope, device, 0
         # Holding each tensor keeps its id from being reused.
         self.known: dict[int, tuple[Tensor, np.ndarray | _Slice | Table]] = {}
+        self.used: set[Table] = set()
 
     def tensor_for(self, value: Expr | np.ndarray | _Slice | Table) -> Tensor:
         if isinstance(value, Expr):
@@ -142,6 +143,14 @@ class _Recorder(TorchDispatchMode):
     def is_symbolic(self, value: Any) -> bool:
         return isinstance(value, Tensor) and not isinstance(self.meaning(value), Table)
 
+    def has_gradient(self, tensor: Tensor) -> bool:
+        value = self.meaning(tensor)
+        if not isinstance(value, np.ndarray):
+            return (value.source if isinstance(value, _Slice) else value).live
+        return tensor.is_floating_point() and any(
+            "score" in x.reads or any(n.static.live for n in tables_of(x)) for x in value.flat
+        )
+
     def expressions(self, tensor: Tensor) -> np.ndarray:
         value = self.meaning(tensor)
         if isinstance(value, np.ndarray):
@@ -160,6 +169,7 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def read(self, source: Table, indices: list[Expr]) -> Expr:
+        self.used.add(source)
         if not indices:
             return table(source)
         return lookup(table(source), *self.scope.index(source, indices), where=user_line())
@@ -206,6 +216,11 @@ class _Recorder(TorchDispatchMode):
             raise refuse("it draws random numbers; draw them outside and pass the tensor in")
         if name in _SHAPED_LIKE:
             return self.constant(operator(*args, **kwargs))
+        if _torch.in_custom_function() and any(map(self.has_gradient, tensors)):
+            raise refuse(
+                "a kernel cannot run an autograd.Function's own backward. Use plain operators, as "
+                "in `x + (x.round() - x).detach()`, or apply it beforehand and pass the result in"
+            )
         if not any(map(self.is_symbolic, tensors)):
             return self.prepare(operator, args, kwargs, tensors)
         if name in ("_local_scalar_dense", "equal"):
@@ -241,9 +256,12 @@ class _Recorder(TorchDispatchMode):
                 "gradients; keep to out-of-place tensor operations"
             )
         function, axes = self.follow_axes(operator, args, kwargs, sources)
+        if live:
+            self.used.update(sources)
+        if _torch.mutates(operator):
+            self.preserve(args[0])
         result = function(*args, **kwargs)
         if _torch.mutates(operator):
-            # Earlier lookups in this tensor would see the change too.
             if any(s.axes for s in sources[1:]) and not operators.is_pointwise(operator):
                 axes = None
             self.known[id(args[0])] = args[0], Table(args[0], axes)
@@ -257,6 +275,16 @@ class _Recorder(TorchDispatchMode):
                 self.known[id(output)] = output, made
         return result
 
+    def preserve(self, target: Tensor) -> None:
+        """Before `target` changes in place, as in `step *= 2`, copy what was read from it."""
+        memory = target.untyped_storage().data_ptr()
+        for tensor, source in list(self.known.values()):
+            is_used = isinstance(source, Table) and source in self.used and not source.live
+            if is_used and tensor.untyped_storage().data_ptr() == memory:
+                assert isinstance(source, Table)
+                self.known[id(tensor)] = tensor, Table(tensor, source.axes)
+                source.value = source.value.clone()
+
     def follow_axes(
         self, operator: OpOverload, args: Any, kwargs: Any, sources: list[Table]
     ) -> tuple[Callable[..., Any], tuple[str, ...] | None]:
@@ -269,7 +297,7 @@ class _Recorder(TorchDispatchMode):
         rank, name = source.value.ndim, operators.name_of(operator)
         given = _torch.named_arguments(operator, args, kwargs)
         dim = given.get("dim", given.get("dims"))
-        if operators.is_pointwise(operator) or name in ("detach", "alias", "clone"):
+        if operators.is_pointwise(operator) or name in ("alias", "clone"):
             aligned = all(s.value.ndim == rank and s.axes[: len(axes)] == axes for s in data)  # type: ignore[index]
             if aligned and all(s.value.ndim <= rank for s in sources):
                 return operator, axes
@@ -299,10 +327,18 @@ class _Indexing(TorchFunctionMode):
             ):
                 with _torch.without_dispatch_modes():
                     return recorder.subscript(tensor, items)
+        elif func is torch.nn.functional.embedding and recorder.is_symbolic(args[0]):
+            is_plain = all(x is None or x is False for n, x in kwargs.items() if n != "norm_type")
+            if is_plain:
+                return self.__torch_function__(Tensor.__getitem__, types, (args[1], args[0]))
+        elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()
         elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, torch.tensor, torch.as_tensor):
             # These read a tensor's memory without an operator.
             if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], Tensor):
-                return args[0].to(dtype=(kwargs or {}).get("dtype"))
+                given = {n: x for n, x in (kwargs or {}).items() if n in ("dtype", "device")}
+                source = args[0].detach().clone() if func is torch.tensor else args[0]
+                return source.to(**given)
             tensors = [t for t in tree_leaves(args) if isinstance(t, Tensor)]
             if any(recorder.is_symbolic(t) or recorder.meaning(t).live for t in tensors):  # type: ignore[union-attr]
                 raise refuse(_CONTROL_FLOW)

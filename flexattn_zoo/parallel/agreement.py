@@ -41,7 +41,8 @@ def contents(mask: Mask) -> int:
 
 
 def _device(ranks: Ranks) -> torch.device:
-    if ranks.size == 1 or dist.get_backend(ranks.group) != "nccl":
+    """By the group's devices, not its name: one made without a backend is NCCL only on GPUs."""
+    if ranks.size == 1 or "cpu:" in dist.get_backend_config(ranks.group):
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
 

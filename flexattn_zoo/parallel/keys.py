@@ -158,7 +158,8 @@ class AllGather(_KeyExchange):
         mask, rank = self.job.problem.mask, self.ranks.rank
         key = ("all keys", self.layout.digest, rank)
         return mask.memo(
-            key, lambda: self.piece(self.layout.filled(rank), torch.arange(mask.shape[3]))
+            key,
+            lambda: self.piece(self.layout.filled(rank), torch.arange(mask.shape[3], device="cpu")),
         )
 
     def _whole(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -216,7 +217,7 @@ class Staged(_Needed):
             )
             if parts == 1:
                 return [(filled, self.piece(filled, self.layout.tokens(self.ranks.rank)))]
-            slots = torch.arange(len(shard)) if filled is None else filled
+            slots = torch.arange(len(shard), device="cpu") if filled is None else filled
             halves = slots.tensor_split([len(slots) // (2 * TILE) * TILE])
             return [(half, self.piece(filled, shard[half])) for half in halves]
 

@@ -32,7 +32,7 @@ class Layout:
         positions = integers("layout", positions).clone(memory_format=torch.contiguous_format)
         held = positions[positions != -1].sort().values
         is_table = positions.ndim == 2 and len(positions) == world_size
-        if not is_table or not torch.equal(held, torch.arange(seq_len)):
+        if not is_table or not torch.equal(held, torch.arange(seq_len, device="cpu")):
             raise ValueError(
                 f"a layout given as a tensor must be [{world_size}, slots] and hold each position "
                 f"below {seq_len} once, with -1 for padding; got shape {list(positions.shape)}"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flexattn_zoo.formula.expr import SCORE, Expr, K, Q, all_of, substitute
+from flexattn_zoo.formula.expr import SCORE, Expr, K, Q, all_of, substitute, with_detach_at_leaves
 from flexattn_zoo.planning.clauses import Clause, Traced, clauses
 from flexattn_zoo.planning.context import Context
 from flexattn_zoo.planning.lookups import checked_score
@@ -104,6 +104,7 @@ def bind(
     score = SCORE
     for change in _expressions(parts, "score", context):
         score = substitute(change, {SCORE: score})
+    score = with_detach_at_leaves(score)
     if "score" not in score.reads:
         score = SCORE * 0 + score  # kernels differentiate it by the score
     context.require_offset("q" in score.reads)

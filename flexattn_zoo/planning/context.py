@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn_zoo._torch import OpOverload
+from flexattn_zoo._torch import OpOverload, tree_leaves
 from flexattn_zoo.formula import linear
 from flexattn_zoo.formula.expr import B, Expr, H, K, Q, per_index, scalar, substitute, variable
 from flexattn_zoo.formula.operators import name_of
@@ -96,8 +96,8 @@ class Context:
 
     def q_positions(self) -> Tensor:
         """`[batch or 1, queries]`."""
-        offset = torch.tensor(0) if self.q_offset is None else self.q_offset
-        return offset.view(-1, 1) + torch.arange(self.q_len)
+        rows = torch.arange(self.q_len, device="cpu")[None]
+        return rows if self.q_offset is None else self.q_offset.view(-1, 1) + rows
 
     def span(self, packed: bool) -> int:
         """A bound on every position and every distance, within a document if `packed`."""
@@ -149,11 +149,13 @@ class Context:
         """An argument, data or a parameter as the traced function receives it."""
         if isinstance(value, Tensor):
             tensor = value
+        elif any(isinstance(x, Tensor) and is_trainable(x) for x in tree_leaves(value)):
+            raise TypeError(f"{name} lists tensors that need gradients; join them with torch.stack")
         else:
             try:
-                tensor = torch.as_tensor(value)
+                tensor = torch.as_tensor(value, device="cpu")
                 if tensor.is_floating_point():
-                    tensor = torch.as_tensor(value, dtype=torch.float64)
+                    tensor = torch.as_tensor(value, dtype=torch.float64, device="cpu")
             except (TypeError, ValueError, RuntimeError):
                 raise TypeError(f"{name} must be a tensor or numbers, got {value!r}") from None
         axes = None if layout is None and isinstance(value, Tensor) and value.ndim else ()

@@ -18,12 +18,12 @@ from flexattn_zoo.formula.expr import COMPARISONS, B, Expr, K, Q, apply, lookup,
 def integers(name: str, value: Any) -> Tensor:
     """`value` as an int64 tensor on the CPU."""
     try:
-        tensor = torch.as_tensor(value)
+        tensor = torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must hold integers, got {type(value).__name__}") from None
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {tensor.dtype}")
-    return tensor.detach().to("cpu", torch.int64)
+    return tensor.detach().long()
 
 
 @dataclass(frozen=True, eq=False)

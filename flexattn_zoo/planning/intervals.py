@@ -232,6 +232,7 @@ _INTEGER: dict[str, Callable[..., Interval]] = _ARITHMETIC | {
 }
 _FLOAT: dict[str, Callable[..., Interval]] = _ARITHMETIC | {
     "div": functools.partial(_divide, np.divide),
+    "detach": lambda x: x,
     **{
         name: _rising(getattr(np, name), slack=1e-5)
         for name in ("sqrt", "log", "log2", "log10", "log1p", "tanh")

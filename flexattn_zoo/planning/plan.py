@@ -73,6 +73,11 @@ class Planned:
                 found += [v for v in values if isinstance(v, Tensor)]
         return list({id(t): t for t in found if is_trainable(t)}.values())
 
+    @property
+    def _reads_rows(self) -> bool:
+        exprs = [self.mask.expr, *(p.expr for p in self.parts if isinstance(p, Traced))]
+        return any("b" in expr.reads for expr in exprs)
+
     def bind(self, call: Context) -> Binding:
         """`call` holds the sizes, device, data and parameters that attention was called with."""
         planned = self.context
@@ -81,7 +86,7 @@ class Planned:
                 f"the plan is for {planned.q_len} queries and {planned.kv_len} keys, but q and k "
                 f"have {call.q_len} and {call.kv_len} tokens"
             )
-        if planned.batch not in (1, call.batch) and "b" in self.mask.expr.reads:
+        if planned.batch not in (1, call.batch) and self._reads_rows:
             raise ValueError(f"the plan is for a batch of {planned.batch}, but q has {call.batch}")
         key = (call.batch, call.heads, call.head_offset, call.num_heads, call.device)
         if key in self.bindings and not (call.data or call.params):

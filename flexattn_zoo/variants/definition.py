@@ -89,6 +89,8 @@ def _parameter(declared: inspect.Parameter, hint: Any) -> Parameter:
     is_scalar = layout is None and len(bases) == 1 and bases <= set(_SCALARS)
     conditions = tuple(m for m in marks if isinstance(m, Must))
     default = tuple(d) if isinstance(d := declared.default, list) else d
+    if is_scalar and bases == {float} and type(default) is int:
+        default = float(default)
     return Parameter(declared.name, default, bases.pop() if is_scalar else None, layout, conditions)
 
 

@@ -4,6 +4,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 import flexattn_zoo as fz
 from flexattn_zoo.formula.evaluate import evaluate, grid
+from tests.oracle import assert_matches, dense_attention, indices, make_qkv
 
 N = 24
 IDS = torch.arange(2 * N).view(2, N) // 5
@@ -24,6 +25,16 @@ def builds_a_table(b, h, q, k):
     return table[k] | table.roll(1)[q]
 
 
+def changes_what_it_read(b, h, q, k):
+    step, table = torch.tensor(1), torch.zeros(N, dtype=torch.bool)
+    visible = table[k]
+    for i in range(3):
+        visible = visible | (q - k == step) | (table[k] & (q % 3 == i))
+        step *= 2
+        table[5 * i : 5 * i + 2] = True
+    return visible
+
+
 MASKS = [
     in_place,
     builds_a_table,
@@ -41,6 +52,7 @@ MASKS = [
     lambda b, h, q, k: (q - k).masked_fill(q > 9, 0).to(torch.int32) << 2 > torch.tensor(5),
     lambda b, h, q, k: torch.nn.functional.logsigmoid((q - k).float()) > -0.1,
     lambda b, h, q, k: torch.tensor([1, 4, 9])[h] > torch.max(q - k, k - q),
+    changes_what_it_read,
 ]
 
 
@@ -113,3 +125,72 @@ def test_a_score_may_index_out_of_range_only_where_the_mask_hides_it():
     assert fz.attention(q, q, q, fz.sliding_window(4) & change).isfinite().all()
     with pytest.raises(IndexError, match="out of range"):
         fz.attention(q, q, q, fz.sliding_window(5) & change)
+
+
+def _rounded(x):
+    return x + (x.round() - x).detach()
+
+
+@pytest.mark.parametrize("backend", ["tiled", "reference"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s, w: _rounded(s + w),
+        lambda s, w: s * s.data + w,
+        lambda s, w: s.detach() + w,
+        lambda s, w: s * w.detach() + w,
+    ],
+)
+def test_detach_stops_the_gradient(change, backend):
+    weights, (q, k) = torch.randn(N, dtype=torch.float64, requires_grad=True), indices(N)
+    variant = fz.from_flex(score_mod=lambda s, b, h, q, k: change(s, weights[q - k]))
+    plan = fz.plan(variant, N)
+    with torch.no_grad():
+        weights += 1
+    assert_matches(
+        lambda *x: fz.attention(*x[:3], plan, backend=backend, return_lse=True),
+        lambda *x: dense_attention(*x[:3], None, lambda s: change(s, x[3][q - k]) + 0 * s),
+        [*make_qkv(N), weights],
+    )
+
+
+def test_a_custom_backward_is_refused_where_it_would_be_lost():
+    class Round(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    weights = torch.randn(N, requires_grad=True)
+    for score_mod in (
+        lambda s, b, h, q, k: Round.apply(s),
+        lambda s, b, h, q, k: s + Round.apply(weights)[k],
+        lambda s, b, h, q, k: s + Round.apply(weights[k]),
+    ):
+        with pytest.raises(fz.TraceError, match="own backward"):
+            fz.plan(fz.from_flex(score_mod=score_mod), N)
+    assert fz.plan(fz.from_flex(lambda b, h, q, k: Round.apply(q / 3) > k), N).tiles.count == 1
+
+
+def test_an_embedding_is_a_lookup():
+    table, (q, k) = torch.nn.Embedding(2 * N, 2, dtype=torch.float64), indices(N)
+    variant = fz.from_flex(score_mod=lambda s, b, h, q, k: s + table(q - k + N)[h])
+    assert_matches(
+        lambda *x: fz.attention(*x[:3], variant, return_lse=True),
+        lambda *x: dense_attention(*x[:3], None, lambda s: s + x[3][q - k + N].permute(2, 0, 1)),
+        [*make_qkv(N), table.weight],
+    )
+
+
+@pytest.mark.parametrize("backend", ["tiled", "reference"])
+def test_float64_timestamps_keep_their_differences_in_float32_attention(backend):
+    time, (q, k) = 1.7e9 + torch.arange(N, dtype=torch.float64), indices(N)
+
+    def score_mod(s, b, h, q, k):
+        return torch.where(time[q] >= time[k], s - (time[q] - time[k]) / 4, s)
+
+    assert_matches(
+        lambda *x: fz.attention(
+            *x, fz.from_flex(None, score_mod), backend=backend, return_lse=True
+        ),
+        lambda *x: dense_attention(*x, None, lambda s: s - (q - k).clamp(min=0) / 4),
+        make_qkv(N, dtype=torch.float32),
+    )

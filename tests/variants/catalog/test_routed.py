@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import flexattn_zoo as fz
+from flexattn_zoo.formula.evaluate import Formula
 from flexattn_zoo.variants.catalog.examples import example, sample
 from tests.oracle import assert_matches, make_qkv, with_gradients
 from tests.variants.examples import comparison, seen
@@ -98,3 +99,12 @@ def test_moba_decodes_rows_at_different_positions():
     offsets = torch.tensor([99, 37])
     step = fz.attention(q[[0, 1], :, offsets][:, :, None], k, v, variant, q_offset=offsets)
     torch.testing.assert_close(step[:, :, 0], fz.attention(q, k, v, variant)[[0, 1], :, offsets])
+
+
+@pytest.mark.parametrize("name", ["same_expert", "routed_subset"])
+def test_new_routes_leave_the_kernels_formula_as_it_is(name):
+    def formula(seed):
+        variant, data = example(name, 1000, seed=seed)
+        return Formula(fz.plan(variant, 1000, data=data).planned.mask.regrouped.mask.expr).steps
+
+    assert formula(0) == formula(1) == formula(2)

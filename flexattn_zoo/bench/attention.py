@@ -116,7 +116,8 @@ class Entry:
         """The kernel that the profiler saw the forward pass spend most of its time in."""
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
         on_gpu = self.work.device.type == "cuda"
-        with profile(activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu) as seen:
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu
+        with profile(activities=activities, acc_events=True) as seen:
             timing.wall(lambda: self.attend(*self.inputs), self.work.device)
         device: Counter[str] = Counter()
         host: Counter[str] = Counter()

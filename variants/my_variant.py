@@ -23,7 +23,7 @@ def learned_decay(
     q: Tensor,
     k: Tensor,
     *,
-    rate: Tensor = fz.param("num_heads", init=1.0, head_dim=0),  # noqa: B008
+    rate: Tensor = fz.param("num_heads", init=1.0, head_dim=0),
 ) -> Tensor:
     """Each head learns how fast its attention falls with the logarithm of distance."""
     return score - rate[h] * torch.log1p((q - k).abs())

@@ -49,11 +49,12 @@ class Microbatch:
     def plan(self, variant: fz.Variant) -> Any:
         if variant not in self.plans:
             options = self.plan_options(variant)
-            if self.group is None:
+            plan: fz.Plan | fz.parallel.Plan
+            if self.positions is None:
                 q_offset = None if self.q_len == self.kv_len else "end"
                 plan = fz.plan(variant, self.q_len, self.kv_len, q_offset=q_offset, **options)
             else:
-                ranks = self.group.size()
+                ranks = len(self.positions)
                 plan = fz.parallel.plan(
                     variant, self.q_len, ranks, layout=self.positions, **options
                 )

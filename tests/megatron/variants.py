@@ -47,8 +47,8 @@ def tuned(
     q,
     k,
     *,
-    table=fz.param((8, "num_heads"), 0.0, head_dim=1),  # noqa: B008
-    gain=fz.param((), 0.0),  # noqa: B008
+    table=fz.param((8, "num_heads"), 0.0, head_dim=1),
+    gain=fz.param((), 0.0),
 ):
     return score * (1 + gain) + table[(q - k).abs().clamp(max=7), h]
 

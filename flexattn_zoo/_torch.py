@@ -34,16 +34,6 @@ def mutates(operator: OpOverload) -> bool:
     return operator._schema.is_mutable
 
 
-def outside_custom_functions() -> contextlib.AbstractContextManager[Any]:
-    """Within it, `in_custom_function` counts only those that are entered from here on."""
-    return torch.autograd.forward_ad._set_fwd_grad_enabled(True)
-
-
-def in_custom_function() -> bool:
-    """An `autograd.Function`'s forward leaves no trace but that forward-mode gradients are off."""
-    return not torch._C._is_fwd_grad_enabled()
-
-
 def named_arguments(operator: OpOverload, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     return dict(zip((a.name for a in operator._schema.arguments), args, strict=False)) | kwargs
 

@@ -85,9 +85,22 @@ def wrapped(kind):
 
 @pytest.mark.slow
 def test_ddp_and_fsdp2():
-    outcomes = launch(2, {kind: (wrapped, kind) for kind in ("ddp", "fsdp")})
+    cases = {kind: (wrapped, kind) for kind in ("ddp", "fsdp")}
+    outcomes = launch(2, cases | {"meta": (initialised_after_sharding,)})
+    for got in outcomes["meta"]:
+        torch.testing.assert_close(got, list(fz.Attention(fz.kerple_log(), 4).parameters()))
     for got in (*outcomes["ddp"], *outcomes["fsdp"]):
         torch.testing.assert_close(got, plain_gradients(), rtol=0, atol=1e-10)
+
+
+def initialised_after_sharding():
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        module = fz.Attention(fz.kerple_log(), 4)
+    fully_shard(module, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    module.to_empty(device="cpu").reset_parameters()
+    return [p.full_tensor().detach() for p in module.parameters()]
 
 
 def test_dropout_is_for_training_only():

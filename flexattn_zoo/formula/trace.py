@@ -35,6 +35,10 @@ _CONTROL_FLOW = (
     "value, but this depends on an index. Write `a & b`, `a | b`, `~a`, `(lo <= q) & (q < hi)`, "
     "`torch.minimum(a, b)` or `torch.where(condition, a, b)`; index tensors, not lists"
 )
+_LOST_GRADIENT = (
+    "a kernel cannot follow `torch.no_grad()` or an autograd.Function's own backward. Use "
+    "`detach`, as in `x + (x.round() - x).detach()`, or compute it beforehand and pass it in"
+)
 
 
 class TraceError(ValueError):
@@ -89,6 +93,7 @@ def trace(
     keywords: Mapping[str, Any],
     scope: Scope,
     device: torch.device,
+    differentiable: bool,
 ) -> Any:
     """What `function` returns: an `Expr` for a tensor of one element, anything else as it is.
 
@@ -100,8 +105,9 @@ def trace(
         name: recorder.tensor_for(value) if isinstance(value, Expr | Table) else value
         for name, value in keywords.items()
     }
-    with torch.no_grad(), _torch.outside_custom_functions(), _Indexing(recorder), recorder:
+    with torch.set_grad_enabled(differentiable), _Indexing(recorder, differentiable), recorder:
         result = function(*args, **kwargs)
+    recorder.is_gradient_off = False
     if isinstance(result, Tensor) and result.numel() == 1:
         return recorder.expressions(result).item()
     return result
@@ -114,6 +120,7 @@ class _Recorder(TorchDispatchMode):
         # Holding each tensor keeps its id from being reused.
         self.known: dict[int, tuple[Tensor, np.ndarray | _Slice | Table]] = {}
         self.used: set[Table] = set()
+        self.is_gradient_off = False  # by the traced function's own doing
 
     def tensor_for(self, value: Expr | np.ndarray | _Slice | Table) -> Tensor:
         if isinstance(value, Expr):
@@ -169,6 +176,8 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def read(self, source: Table, indices: list[Expr]) -> Expr:
+        if self.is_gradient_off and source.live:
+            raise refuse(_LOST_GRADIENT)
         self.used.add(source)
         if not indices:
             return table(source)
@@ -216,11 +225,8 @@ class _Recorder(TorchDispatchMode):
             raise refuse("it draws random numbers; draw them outside and pass the tensor in")
         if name in _SHAPED_LIKE:
             return self.constant(operator(*args, **kwargs))
-        if _torch.in_custom_function() and any(map(self.has_gradient, tensors)):
-            raise refuse(
-                "a kernel cannot run an autograd.Function's own backward. Use plain operators, as "
-                "in `x + (x.round() - x).detach()`, or apply it beforehand and pass the result in"
-            )
+        if self.is_gradient_off and any(map(self.has_gradient, tensors)):
+            raise refuse(_LOST_GRADIENT)
         if not any(map(self.is_symbolic, tensors)):
             return self.prepare(operator, args, kwargs, tensors)
         if name in ("_local_scalar_dense", "equal"):
@@ -314,11 +320,19 @@ class _Recorder(TorchDispatchMode):
 class _Indexing(TorchFunctionMode):
     """Catches `table[q]`, for which torch would ask the placeholder for its value."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _Recorder, differentiable: bool) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.recorder, self.differentiable = recorder, differentiable
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        has_tensors = any(isinstance(x, Tensor) for x in tree_leaves((args, kwargs)))
+        if not (self.differentiable and has_tensors):
+            return self.call(func, args, kwargs)
+        self.recorder.is_gradient_off = not torch.is_grad_enabled()
+        with torch.no_grad():
+            return self.call(func, args, kwargs)
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
         if func is Tensor.__getitem__:
             tensor, items = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -330,7 +344,7 @@ class _Indexing(TorchFunctionMode):
         elif func is torch.nn.functional.embedding and recorder.is_symbolic(args[0]):
             is_plain = all(x is None or x is False for n, x in kwargs.items() if n != "norm_type")
             if is_plain:
-                return self.__torch_function__(Tensor.__getitem__, types, (args[1], args[0]))
+                return self.call(Tensor.__getitem__, (args[1], args[0]), None)
         elif func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         elif func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, torch.tensor, torch.as_tensor):

@@ -87,9 +87,8 @@ def _trace_term(term: Term, context: Context, packed: bool) -> Expr:
     indices = {"score": SCORE, "b": B, "h": H, "q": q, "k": k}
     keywords = {name: _keyword(term, name, context, packed) for name in term.definition.parameters}
     function = term.definition.function
-    result = trace(
-        function, [indices[i] for i in INDICES[term.kind]], keywords, scope, context.device
-    )
+    given = [indices[i] for i in INDICES[term.kind]]
+    result = trace(function, given, keywords, scope, context.device, term.kind != "mask")
     result = _checked_result(term, result)
     return result if boundaries is None else boundaries.without_offsets(result)
 

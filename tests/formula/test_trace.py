@@ -154,7 +154,7 @@ def test_detach_stops_the_gradient(change, backend):
     )
 
 
-def test_a_custom_backward_is_refused_where_it_would_be_lost():
+def test_a_custom_backward_or_no_grad_is_refused_where_it_would_be_lost():
     class Round(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.round())
         backward = staticmethod(lambda ctx, grad: grad)
@@ -164,10 +164,16 @@ def test_a_custom_backward_is_refused_where_it_would_be_lost():
         lambda s, b, h, q, k: Round.apply(s),
         lambda s, b, h, q, k: s + Round.apply(weights)[k],
         lambda s, b, h, q, k: s + Round.apply(weights[k]),
+        lambda s, b, h, q, k: s * torch.no_grad()(torch.abs)(s),
+        lambda s, b, h, q, k: s + torch.no_grad()(weights.__getitem__)(k),
     ):
         with pytest.raises(fz.TraceError, match="own backward"):
             fz.plan(fz.from_flex(score_mod=score_mod), N)
-    assert fz.plan(fz.from_flex(lambda b, h, q, k: Round.apply(q / 3) > k), N).tiles.count == 1
+    harmless = fz.from_flex(
+        lambda b, h, q, k: Round.apply(weights)[k] < 9,
+        lambda s, b, h, q, k: s + weights[torch.no_grad()(torch.abs)(q - k)] + Round.apply(q / 3),
+    )
+    assert fz.plan(harmless, N).tiles.count == 1
 
 
 def test_an_embedding_is_a_lookup():

@@ -188,3 +188,12 @@ def test_planning_stays_on_the_cpu_under_another_default_device(variant):
         torch.testing.assert_close(
             out, fz.attention(Q, K, V, variant, cu_seqlens=[0, 3, 8], **options)
         )
+
+
+def test_a_plan_keeps_its_own_dense_mask_and_bias():
+    allowed, values = torch.rand(1, 1, 8, 8) > 0.3, torch.randn(1, 4, 8, 8)
+    variant = (fz.dense_mask(allowed) | ~fz.causal()) & fz.bias(values)
+    expected, plan = fz.attention(Q, K, V, variant), fz.plan(variant, 8)
+    allowed.logical_not_()
+    values.normal_()
+    torch.testing.assert_close(fz.attention(Q, K, V, plan), expected)

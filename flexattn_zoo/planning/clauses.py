@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, K, Q, cast, number
+from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.formula.trace import TraceError, quote, trace
 from flexattn_zoo.planning.context import Context, DocumentScope, RowScope
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Either, Not, Term, Variant
@@ -53,6 +54,19 @@ class Clause:
 
     def traced(self, context: Context) -> Traced:
         return Traced(self.kind, _trace(self.variant, context, self.packed))
+
+
+def own_copy(value: Any) -> Any:
+    """Data or a variant whose tensors nobody else can change, except those that are trained."""
+    if isinstance(value, torch.Tensor):
+        return value if is_trainable(value) else value.clone()
+    if isinstance(value, Term):
+        return replace(value, bound=tuple((name, own_copy(x)) for name, x in value.bound))
+    if isinstance(value, Both | Either):
+        return replace(value, members=tuple(map(own_copy, value.members)))
+    if isinstance(value, Not | Documents):
+        return replace(value, inner=own_copy(value.inner))
+    return value
 
 
 def clauses(variant: Variant, packed: bool = False) -> Iterator[Clause]:

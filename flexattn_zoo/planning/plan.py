@@ -17,7 +17,7 @@ from flexattn_zoo.formula.expr import SCORE, K, Q, substitute, table, tables_of
 from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.planning import block_mask, tickets
 from flexattn_zoo.planning.binding import Binding, bind, bind_mask, refuse_unread, split
-from flexattn_zoo.planning.clauses import Clause, Traced
+from flexattn_zoo.planning.clauses import Clause, Traced, own_copy
 from flexattn_zoo.planning.context import Context, QOffset, whole_number
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.tiles import Tiles
@@ -48,7 +48,7 @@ class Planned:
 
     def _traced_if_possible(self, clause: Clause) -> Clause | Traced:
         if clause.kind == "moba" or clause.reads_heads or clause.missing(self.context):
-            return clause
+            return replace(clause, variant=own_copy(clause.variant))
         traced = clause.traced(self.context)
         is_constant = [
             n for n in tables_of(traced.expr) if traced.kind == "mask" or not n.static.live
@@ -221,11 +221,7 @@ def planning_context(
     batch, heads = whole_number("batch", batch, 1), whole_number("heads", heads, 1)
     context = Context(q_len, kv_len, batch, heads, num_heads=heads, device=torch.device(device))
     context = context.with_offset(q_offset).with_data(data, cu_seqlens)
-    copies = {
-        name: v.clone() if isinstance(v, Tensor) and not is_trainable(v) else v
-        for name, v in context.data.items()
-    }
-    return replace(context, data=copies)
+    return replace(context, data={name: own_copy(v) for name, v in context.data.items()})
 
 
 def plan(

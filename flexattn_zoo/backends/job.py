@@ -103,7 +103,8 @@ class Job:
             wants_lse=bool(options.return_lse or keep or sinks or blocks),
             wants_peak=options.return_max_logits,
         )
-        needs_grad = options.needs_grad or any(v.requires_grad for v in values.values())
+        trains = torch.is_grad_enabled() and any(v.requires_grad for v in values.values())
+        needs_grad = options.needs_grad or trains
         job = Job(binding, problem, tuple(values), sinks, blocks or None, needs_grad)
         return replace(job, returns_lse=options.return_lse, seed=seed), list(values.values())
 

@@ -74,7 +74,7 @@ class Sharded:
             runner = self._runner(job, call, ranks, exchange)
         except agreement.Disagreement:
             raise
-        except (ValueError, TypeError, IndexError):
+        except Exception:  # a user's function may raise anything
             if check:
                 agreement.report_failure(ranks)
             raise

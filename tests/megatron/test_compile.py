@@ -329,4 +329,5 @@ def test_a_users_autograd_function_keeps_its_gradient():
         def backward(ctx, grad):
             return 2 * grad
 
-    assert len(compare(plain, num_layers=1, activation_func=Doubled.apply).graphs) == 1
+    recorder = compare(plain, num_layers=1, activation_func=lambda x: Doubled.apply(x))
+    assert len(recorder.graphs) == 1

@@ -4,13 +4,8 @@ Without a GPU its real Python modules are built with the native extension stubbe
 cannot run, so the oracle is then Megatron's local layer on the same weights.
 """
 
-import enum
 import functools
-import os
-import sys
-import types
 from contextlib import ExitStack
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from flexattn_zoo import megatron
+from tests import te_on_cpu
 from tests.ranks import launch
 
-TE_PYTHON = Path(sys.prefix, "te-python")
 FOLDED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
@@ -35,36 +30,10 @@ FLAGS = (
 )
 
 
-class Native(types.ModuleType):
-    __all__ = ()
-
-    def __getattr__(self, name):
-        if name.startswith("__"):
-            raise AttributeError(name)
-        setattr(self, name, type(name, (), {}) if "CommOverlap" in name else mock.MagicMock())
-        return getattr(self, name)
-
-
 @functools.cache
 def start(device):
     if device == "cpu":
-        os.environ.update(NVTE_PROJECT_BUILDING="1", NVTE_TORCH_COMPILE="0")
-        sys.path.append(str(TE_PYTHON))
-        package = sys.modules["transformer_engine"] = types.ModuleType("transformer_engine")
-        package.__path__, package.__version__ = [str(TE_PYTHON / "transformer_engine")], "2.21.0"
-        import transformer_engine.common as common
-
-        common.load_framework_extension = lambda *_: None
-        native = sys.modules["transformer_engine_torch"] = Native("transformer_engine_torch")
-        types_ = "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1"
-        native.DType = enum.IntEnum("DType", [f"k{t}" for t in (*types_.split(), "Float8UE5M3")])
-        native.NVTE_Fused_Attn_Backend = enum.IntEnum(
-            "Backend", {"NVTE_No_Backend": -1, "NVTE_F16_arbitrary_seqlen": 1, "NVTE_FP8": 2}
-        )
-        native.get_cudnn_version = lambda: 91900
-        sys.modules["transformer_engine.pytorch.onnx_extensions"] = mock.MagicMock()
-        import transformer_engine.pytorch  # noqa: F401
-
+        te_on_cpu._import_without_native_core()  # first, or `on_cpu` hides TE from Megatron
         start.context = megatron.on_cpu()
         start.context.__enter__()
     from megatron.core import parallel_state, tensor_parallel
@@ -168,8 +137,8 @@ CONFLICTS = {
 
 @pytest.fixture(scope="module")
 def outcomes():
-    if not TE_PYTHON.is_dir():
-        pytest.skip("needs TransformerEngine's Python wheel, which `make setup` installs")
+    if not te_on_cpu.WHEEL.is_dir():
+        pytest.skip("needs TransformerEngine's Python wheel, which the Makefile installs")
     cases = {name: (compiled_graphs, "cpu", *case) for name, case in LAYERS.items()}
     cases["Userbuffers"] = (compiled_graphs, "cpu", None, BUFFERS)  # torch's overlap takes over
     cases |= {index: (userbuffer_flags, *case) for index, (case, _) in enumerate(MAPPINGS)}
@@ -199,7 +168,8 @@ def test_conflicts_name_both_sides(outcomes, message):
 @pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_compiled_te_layer_equals_tes_own_kernels():
-    pytest.importorskip("transformer_engine.pytorch")
+    if not te_on_cpu.IS_NATIVE:
+        pytest.skip("needs TransformerEngine")
     cases = {name: (compiled_graphs, "cuda", *case) for name, case in LAYERS.items()}
     results = launch(2, cases, backend="nccl")
     assert all(results[name] == [1, 1] for name in cases)

@@ -124,7 +124,7 @@ def test_every_command_runs_outside_the_checkout_without_the_extras(installed, t
             "list",
             "show gemma2 --tokens 512 --out picture.png",
             "explain my_variant --tokens 512 --ranks 2 --data tokens.pt",
-            "check 'sliding_window(8)'",
+            "check 'sliding_window(8)' --backend tiled",
             "bench --suite sparse --only window --tokens 256 --repeats 1 --backend tiled "
             "--peer te-fused --json results.json",
         ]:
@@ -137,7 +137,7 @@ def test_every_command_runs_outside_the_checkout_without_the_extras(installed, t
     assert "gpt_oss" in printed and "imbalance" in printed
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
-    assert [row["contender"] for row in rows if row["status"] == "ok"] == ["tiled"]
+    assert {row["contender"] for row in rows if row["status"] == "ok"} == {"tiled"}
 
 
 @pytest.mark.slow

@@ -9,23 +9,23 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from flexattn_zoo import _torch
-from flexattn_zoo.formula.evaluate import Formula, Step, evaluate, grid, index, run
+from flexattn_zoo.formula.evaluate import Formula, evaluate, grid, run
 from flexattn_zoo.formula.expr import Expr, substitute, variable, walk
+from flexattn_zoo.planning.counter import Counter, counter_for
 from flexattn_zoo.planning.intervals import UNKNOWN, Interval, bound, fit
 from flexattn_zoo.planning.tiles import TILE
 
 CPU = torch.device("cpu")
 PAIRS_PER_BATCH = 1 << 18  # keeps the intermediate values in cache
 LARGE_TABLE = 1 << 22  # scanned once, for single tiles, rather than at every region size
-COMPILE_AFTER_SECONDS = 4.0
+LARGE_BATCH = 512  # tiles to a call of the compiled counter
 
 
 class Regions(NamedTuple):
@@ -169,59 +169,27 @@ class Sampler:
         """How many of each tile's sampled pairs are visible."""
         if len(offsets) == TILE and len(tiles.i) >= 64 and self.grain > 1:
             return self.count(tiles, offsets[:: self.grain]) * self.grain**2
-        counts = [np.zeros(0, dtype=np.int64)]
-        effort = _effort(self.formula.steps)
-        batches, done = self.visible(tiles, offsets), 0
-        while done < len(tiles.i):
-            if len(offsets) == TILE and len(tiles.i) - done >= 1024 and effort.worth_compiling:
-                batches = self.visible(tiles.where(slice(done, None)), offsets)
-                if (
-                    rest := self._count_compiled(tiles.where(slice(done, None)), effort)
-                ) is not None:
-                    return np.concatenate([*counts, rest])
-            started = time.perf_counter()
-            counts.append(np.count_nonzero(next(batches).numpy(), axis=(1, 2)))
-            effort.seconds += (time.perf_counter() - started) * (len(tiles.i) >= 1024)
-            done += len(counts[-1])
+        counter = counter_for(self.formula.steps)
+        counts, is_large = [], len(offsets) == TILE and len(tiles.i) >= LARGE_BATCH
+        for first in range(0, len(tiles.i), LARGE_BATCH if is_large else len(tiles.i)):
+            batch = tiles.where(slice(first, first + LARGE_BATCH)) if is_large else tiles
+            found = self._count_compiled(batch, counter) if is_large else None
+            if found is None:
+                started = time.perf_counter()
+                parts = (
+                    np.count_nonzero(v.numpy(), axis=(1, 2)) for v in self.visible(batch, offsets)
+                )
+                found = np.concatenate(list(parts))
+                counter.seconds_without += (time.perf_counter() - started) * is_large
+            counts.append(found)
         return np.concatenate(counts)
 
-    def _count_compiled(self, tiles: Regions, effort: _Effort) -> np.ndarray | None:
-        tables = [_torch.vary(t, range(t.ndim)) for t in self.formula.tensors(CPU)]
-        counts, total, step = [], len(tiles.i), 512
-        try:
-            for first in range(0, total, step):
-                batch = tiles.where(np.arange(first, first + step).clip(max=total - 1))
-                inputs = self._inputs(batch, np.arange(TILE))
-                counts.append(effort.kernel(*tables, *inputs).expand(step).numpy())
-        except _torch.compile_errors():
-            effort.failed = True  # no C++ compiler, say; the eager path gives the same counts
+    def _count_compiled(self, tiles: Regions, counter: Counter) -> np.ndarray | None:
+        if not counter.is_worthwhile:
             return None
-        return np.concatenate(counts)[:total]
-
-
-class _Effort:
-    """Compiles a mask's exact evaluation once the time spent without would have paid for it."""
-
-    def __init__(self, steps: tuple[Step, ...]) -> None:
-        self.steps, self.seconds, self.failed = steps, 0.0, False
-
-    @property
-    def worth_compiling(self) -> bool:
-        return self.seconds >= COMPILE_AFTER_SECONDS and not self.failed
-
-    @functools.cached_property
-    def kernel(self) -> Callable[..., Tensor]:
-        tables = sum(step.op == "table" for step in self.steps)
-
-        def count(*tensors: Tensor) -> Tensor:
-            sides = {f"side{i}": t for i, t in enumerate(tensors[tables:])}
-            visible = run(self.steps, tensors[:tables], sides, index)
-            return visible.expand(-1, TILE, TILE).sum((1, 2), dtype=torch.int32)
-
-        return _torch.compile_apart(count, self.steps)
-
-
-_effort = functools.lru_cache(maxsize=64)(_Effort)
+        padded = tiles.where(np.arange(LARGE_BATCH).clip(max=len(tiles.i) - 1))
+        counts = counter(self.formula.tensors(CPU), self._inputs(padded, np.arange(TILE)))
+        return None if counts is None else counts.expand(LARGE_BATCH)[: len(tiles.i)].numpy()
 
 
 def _pool(values: Tensor, shifts: Sequence[int], reduction: str) -> np.ndarray:

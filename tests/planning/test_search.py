@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import flexattn_zoo as fz
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.expr import apply, variable
-from flexattn_zoo.planning import intervals, regions, search
+from flexattn_zoo.planning import counter, intervals, search
 from tests.planning.oracle import assert_same_tiles
 
 _random = torch.Generator().manual_seed(0)
@@ -118,7 +118,7 @@ def test_the_compiled_exact_step(monkeypatch):
     def sparse_hash(b, h, q, k):
         return (q * 7919 + k * k) % 40009 == 0
 
-    monkeypatch.setattr(regions, "COMPILE_AFTER_SECONDS", 0.0)
+    monkeypatch.setattr(counter, "COMPILE_AFTER_SECONDS", 0.0)
     graphs = fz._torch.compiled_graphs()
     plan = fz.plan(fz.from_flex(sparse_hash), 4400)
     assert fz._torch.compiled_graphs() == graphs + 1

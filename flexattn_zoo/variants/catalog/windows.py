@@ -110,7 +110,8 @@ def bigbird(
     visible = (row < global_blocks) | (column < global_blocks) | ((low <= column) & (column < high))
 
     shape = (int(num_heads), DRAWS_PERIOD, int(random_blocks))
-    draws = torch.randint(1 << 30, shape, generator=torch.Generator().manual_seed(int(seed)))
+    generator = torch.Generator("cpu").manual_seed(int(seed))
+    draws = torch.randint(1 << 30, shape, generator=generator, device="cpu")
     rest = count - global_blocks - (high - low)
     for n in range(shape[2]):
         start, end = rest * n // shape[2], rest * (n + 1) // shape[2]

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import flexattn_zoo as fz
-from flexattn_zoo import _torch
 from flexattn_zoo.variants import catalog
 from flexattn_zoo.variants.catalog.examples import example, sample
 from tests import interpreter
@@ -41,24 +40,11 @@ def combined(kernel):
 
 
 @functools.cache
-def device():
-    """The interpreter takes as long for a large block as for its default ones of 16 x 16."""
-    if not torch.cuda.is_available():
-        for name, sizes in (("flex_forward", "M N"), ("flex_backward", "M1 N1 M2 N2")):
-            blocks = {f"BLOCK_{size}": 128 for size in sizes.split()}
-            setattr(_torch, name, functools.partial(with_options, getattr(_torch, name), blocks))
-    return interpreter.flex_device()
-
-
-def with_options(kernel, options, *args):
-    return kernel(*args[:-1], {**args[-1], **options})
-
-
 def matches_on_flex(variant, heads):
     data = {name: sample(name, TOKENS, heads=heads) for name in variant.data_names()}
     if variant.reads_documents:
         data["document_ids"] = torch.tensor([[0] * 30 + [1] * (TOKENS - 30)])
-    call = {"device": device(), "dtype": torch.float32, "backend": "flex"}
+    call = {"device": interpreter.flex_device(), "dtype": torch.float32, "backend": "flex"}
     assert_matches(*comparison(variant, data, TOKENS, batch=1, heads=heads, **call))
     return fz.backends.last_used()
 

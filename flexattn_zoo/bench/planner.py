@@ -20,8 +20,8 @@ from flexattn_zoo.bench.outcome import Say, recorded
 from flexattn_zoo.bench.stock import Mods, compiled
 from flexattn_zoo.bench.team import Team
 from flexattn_zoo.bench.workload import Batch, Workload
+from flexattn_zoo.planning.counter import COMPILE_AFTER_SECONDS
 from flexattn_zoo.planning.mask import forget
-from flexattn_zoo.planning.regions import COMPILE_AFTER_SECONDS
 from flexattn_zoo.planning.tiles import TILE, Tiles, tile_count
 
 QUICK_MS = 100  # a plan that takes longer is mostly exact evaluation, which compiles in time

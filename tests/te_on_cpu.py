@@ -69,7 +69,13 @@ def _import_without_native_core():
     sys.modules.update({package.__name__: package, native.__name__: native})
     sys.modules["transformer_engine.pytorch.onnx_extensions"] = mock.MagicMock()
     importlib.import_module("transformer_engine.common").load_framework_extension = lambda *_: None
+    # TE resolves Tensor's annotations, where `type[...]` would find the method that `on_cpu` adds.
+    patched = vars(torch.Tensor).get("type")
+    if patched:
+        del torch.Tensor.type
     importlib.import_module("transformer_engine.pytorch")
+    if patched:
+        torch.Tensor.type = patched
 
 
 def _cudnn_offer(native, params):

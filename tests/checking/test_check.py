@@ -134,7 +134,7 @@ def test_overflow_in_float32_alone_fails():
 
 def test_a_parameter_that_cannot_learn_is_noted():
     @fz.score
-    def stepped(score, b, h, q, k, *, level=fz.param((), 0.5)):  # noqa: B008
+    def stepped(score, b, h, q, k, *, level=fz.param((), 0.5)):
         return torch.where(score > level, score, 0.0)
 
     assert "stepped_level gets no gradient" in check(stepped(), backends=())["finite"].message
@@ -240,7 +240,7 @@ def test_given_tensors_set_the_lengths_and_the_batch():
 
 def test_it_works_in_inference_mode_and_leaves_the_generator_alone():
     @fz.score
-    def learned(score, b, h, q, k, *, w=fz.param("num_heads", torch.nn.init.normal_, 0)):  # noqa: B008
+    def learned(score, b, h, q, k, *, w=fz.param("num_heads", torch.nn.init.normal_, 0)):
         return score * w[h]
 
     before = torch.get_rng_state()

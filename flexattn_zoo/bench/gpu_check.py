@@ -1,6 +1,6 @@
 """`make gpu-check`: the CUDA tests and the headline suite, in parts that each end in 8 minutes.
 
-It runs from a checkout with nothing installed but torch, Triton, typer, rich, PyYAML and pytest.
+It runs from a checkout with only torch, Triton, NumPy, typer, rich, PyYAML and pytest installed.
 Each part is a process of its own, so that a fault on the device costs only that part.
 """
 
@@ -74,6 +74,12 @@ def _outcomes(junit: Path) -> dict[str, str]:
     return found
 
 
+def _judged(status: str, tests: dict[str, str]) -> str:
+    """pytest succeeds even if it skips every test, as for want of a second GPU."""
+    none_ran = all(outcome.startswith("skipped") for outcome in tests.values())
+    return "skipped" if status == "passed" and none_ran else status
+
+
 def _merge(part: Results, path: Path, cases: list[str]) -> Results:
     """The part's rows replace those of its case from an earlier run on the same machine."""
     earlier = Results.load(path) if path.is_file() else part
@@ -133,6 +139,7 @@ def main(
             part = summary["parts"][name] = _run(command, out / "gpu-check.log", seconds)
             if name in test_parts:
                 part["tests"] = _outcomes(saved)
+                part["status"] = _judged(part["status"], part["tests"])
             elif saved.is_file():
                 results = _merge(Results.load(saved), rows_path, cases)
                 verdicts = (v for t in headline.targets for v in t.verdicts(results.rows, planned))
@@ -142,7 +149,7 @@ def main(
         write(summary_path, json.dumps(summary, indent=1) + "\n")
     for verdict in summary.get("targets", ()):
         typer.echo("{goal}: {measured}; the target is {bound}".format(**verdict))
-    if any(summary["parts"][name]["status"] != "passed" for name in chosen):
+    if any(summary["parts"][name]["status"] not in ("passed", "skipped") for name in chosen):
         typer.echo(f"Some parts did not pass; see {out / 'gpu-check.log'}", err=True)
         raise typer.Exit(1)
 

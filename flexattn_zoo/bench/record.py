@@ -32,6 +32,8 @@ _LAYER_TARGETS = (
     Target("Compiled, memory against stock Megatron", "peak_mb", _COMPILED, _STOCK, at_most=0.5),
     Target("Compiled, speed against ours eager", "total_ms", _COMPILED, _EAGER, True, at_least=1),
 )
+# The largest relative difference from stock Megatron at which a layer's figures still count.
+_LAYER_ERROR = {"torch.float32": 1e-3, "torch.bfloat16": 2**-4}
 _MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 
@@ -53,11 +55,14 @@ def _layer_results(path: Path) -> tuple[Results, report.Sheet]:
     lines = []
     for row in rows:
         figures = {"total_ms": row["median_seconds"] * 1e3, "peak_mb": row["peak_bytes"] / 1e6}
-        results.rows.append({"case": LAYER, "contender": row["name"], "status": "ok", **figures})
-        lines.append([row["name"], *map(report.number, figures.values()), str(row["graphs"])])
+        status = "ok" if row["error"] <= _LAYER_ERROR[saved["settings"]["dtype"]] else "wrong"
+        results.rows.append({"case": LAYER, "contender": row["name"], "status": status, **figures})
+        checks = [str(row["graphs"]), f"{row['error']:.0e}"]
+        lines.append([row["name"], *map(report.number, figures.values()), *checks])
     notes = ["Every row: " + ", ".join(f"{k} {v}" for k, v in saved["settings"].items())]
     notes += [f"{name} skipped: {reason}" for name, reason in saved["skipped"].items()]
-    return results, report.Sheet(["contender", "step ms", "peak MB", "graphs"], lines, notes)
+    headings = ["contender", "step ms", "peak MB", "graphs", "error"]
+    return results, report.Sheet(headings, lines, notes)
 
 
 def section(name: str, folder: Path) -> str:

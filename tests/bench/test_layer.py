@@ -1,5 +1,6 @@
 """The layer benchmark, run as a user runs it, on a tiny layer."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -75,6 +76,7 @@ def test_bad_options_fail_before_any_work(option, message):
 @pytest.mark.slow
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron")
 def test_contenders_agree_on_a_gpu(tmp_path):
     result, rows = measure(tmp_path, "--hidden=256", "--compiler=inductor")
     assert len(rows) + len(result["skipped"]) == 5

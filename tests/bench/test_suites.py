@@ -176,6 +176,28 @@ def test_gpu_check_runs_its_parts_and_keeps_their_results(tmp_path, monkeypatch)
     assert results.complete and [r["case"] for r in results.rows] == ["one", "one", "two", "two"]
 
 
+def test_a_part_whose_tests_all_skip_has_not_passed():
+    skipped = {"a": "skipped: needs two GPUs"}
+    assert gpu_check._judged("passed", skipped) == "skipped"
+    assert gpu_check._judged("passed", skipped | {"b": "passed"}) == "passed"
+    assert gpu_check._judged("timed out", {}) == "timed out"
+
+
+def test_a_wrong_layer_meets_no_target(tmp_path):
+    figures = {"stock Megatron": (9, 0), "ours eager": (2, 1e-7), "ours compiled": (1, 0.1)}
+    rows = [
+        {"name": name, "median_seconds": cost, "peak_bytes": cost, "graphs": 0, "error": error}
+        for name, (cost, error) in figures.items()
+    ]
+    saved = {"hardware": {"name": "chip"}, "versions": {}, "skipped": {}, "results": rows}
+    saved["settings"] = {"dtype": "torch.float32"}
+    (tmp_path / "layer.json").write_text(json.dumps(saved))
+    assert record.section("layer", tmp_path).count("| wrong | NO |") == 3
+    rows[2]["error"] = 1e-7
+    (tmp_path / "layer.json").write_text(json.dumps(saved))
+    assert record.section("layer", tmp_path).count("| yes |") == 3
+
+
 def test_a_part_that_overruns_is_stopped(tmp_path):
     command = [sys.executable, "-c", "import time; time.sleep(600)"]
     assert gpu_check._run(command, tmp_path / "log", 0.2)["status"] == "timed out"

@@ -12,10 +12,8 @@ import itertools
 import os
 import platform
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from flexattn_zoo import _torch
+from flexattn_zoo.bench import machine, timing
 
 FORMAT_VERSION = 1
 STOCK = "stock Megatron"
@@ -125,9 +124,8 @@ def _contenders(
     local = specs.get_gpt_layer_local_spec(normalization="RMSNorm", **kind)
     has_te = device.type == "cuda" and specs.HAVE_TE
     te = specs.get_gpt_layer_with_transformer_engine_spec(**kind) if has_te else None
-    if (
-        te and dist.get_world_size() > 1
-    ):  # Megatron refuses torch's norms under sequence parallelism
+    # Megatron refuses torch's norms under sequence parallelism.
+    if te and dist.get_world_size() > 1:
         from megatron.core.extensions.transformer_engine import TENorm
 
         local.submodules.input_layernorm = local.submodules.pre_mlp_layernorm = TENorm
@@ -232,24 +230,15 @@ def _step(layer: Any, settings: Settings, device: torch.device) -> Callable[[], 
 
 
 def _first_step(name: str, step: Callable[[], Any], expected: list[Tensor]) -> dict[str, Any]:
-    start = time.perf_counter()
-    results = step()
-    seconds = time.perf_counter() - start
+    results, ms = timing.wall(step, expected[0].device)
     pairs = zip(results, expected, strict=True)
     errors = [(got - want).float().norm() / want.float().norm() for got, want in pairs]
-    return {"name": name, "first_step_seconds": seconds, "error": torch.stack(errors).max().item()}
+    return {"name": name, "first_step_seconds": ms / 1e3, "error": torch.stack(errors).max().item()}
 
 
 def _seconds(step: Callable[[], Any], device: torch.device) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     dist.barrier()
-    start = now()
-    step()
-    return now() - start
+    return timing.wall(step, device)[1] / 1e3
 
 
 def _peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
@@ -270,11 +259,7 @@ def _peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
 def _hardware(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         return {"device": "cuda", "name": torch.cuda.get_device_name(device)}
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    name = names[0] if names else platform.processor() or platform.machine()
-    return {"device": "cpu", "name": name, "threads": torch.get_num_threads()}
+    return {"device": "cpu", "name": machine.cpu_name(), "threads": torch.get_num_threads()}
 
 
 def _versions() -> dict[str, str]:

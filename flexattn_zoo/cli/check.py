@@ -48,10 +48,7 @@ def check(
         raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
     variants = list(dict.fromkeys(inputs.config_of(source, imports).variants))
     given, cuts = inputs.tensors("--data", data), inputs.boundaries(documents, None)
-    if cuts and not any(variant.reads_documents for variant in variants):
-        raise ValueError("--documents was given, but no variant reads them; use documents(...)")
-    for name in sorted(set(given).difference(*(v.data_names() for v in variants)), key=str):
-        raise ValueError(f"--data holds {name!r}, which no variant reads")
+    inputs.refuse_unread(variants, cuts, given)
     options: dict[str, Any] = {
         "lengths": None if tokens is None else inputs.numbers("--tokens", tokens),
         "forbid": forbid or (),

@@ -1,4 +1,4 @@
-"""The variants and the data that `show` and `explain` work on."""
+"""The variants and the data that `show`, `explain` and `check` work on."""
 
 import pickle
 from collections.abc import Iterable
@@ -72,6 +72,15 @@ def boundaries(documents: str | None, tokens: int | None) -> list[int] | None:
     return cuts
 
 
+def refuse_unread(
+    variants: "list[Variant]", cu_seqlens: list[int] | None, data: dict[str, Any]
+) -> None:
+    if cu_seqlens is not None and not any(variant.reads_documents for variant in variants):
+        raise ValueError("--documents was given, but no variant reads them; use documents(...)")
+    for name in sorted(set(data).difference(*(v.data_names() for v in variants)), key=str):
+        raise ValueError(f"--data holds {name!r}, which no variant reads")
+
+
 def keywords(
     variants: "Iterable[Variant]",
     tokens: int,
@@ -84,10 +93,7 @@ def keywords(
     from flexattn_zoo.plots.samples import missing_data
 
     variants, data = list(dict.fromkeys(variants)), dict(data)
-    if cu_seqlens is not None and not any(variant.reads_documents for variant in variants):
-        raise ValueError("--documents was given, but no variant reads them; use documents(...)")
-    for name in sorted(set(data).difference(*(v.data_names() for v in variants)), key=str):
-        raise ValueError(f"--data holds {name!r}, which no variant reads")
+    refuse_unread(variants, cu_seqlens, data)
     for variant in variants:
         given = {*data, *(["document_ids"] if cu_seqlens else [])}
         try:

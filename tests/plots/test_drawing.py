@@ -87,7 +87,7 @@ def test_a_title_is_never_read_as_mathematics():
 
 def test_drawing_leaves_the_random_state_alone():
     @fz.score
-    def noisy(score, b, h, q, k, *, weight=fz.param(4, torch.nn.init.normal_)):  # noqa: B008
+    def noisy(score, b, h, q, k, *, weight=fz.param(4, torch.nn.init.normal_)):
         return score + weight[k % 4]
 
     before = torch.get_rng_state()

@@ -1,6 +1,5 @@
 """Changes to the logits that do not depend on distance."""
 
-
 import math
 from typing import Annotated
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import flexattn_zoo as fz
 from flexattn_zoo.config import Config
+from flexattn_zoo.variants.registry import in_catalog
 
 SINKS = "sinks_logits"  # the key under which `fz.sinks()` declares its logits
 
@@ -115,7 +116,8 @@ def layer_variant(megatron: TransformerConfig, config: Config, layer_number: int
 
 
 def _arguments(variant: fz.Variant, name: str, argument: str) -> list[Any]:
-    return [term.arguments[argument] for term in variant.terms() if term.name == name]
+    own = (term for term in variant.terms() if term.name == name and in_catalog(term.definition))
+    return [term.arguments[argument] for term in own]
 
 
 def _disagreement(option: str, variant: fz.Variant) -> ValueError:

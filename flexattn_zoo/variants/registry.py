@@ -16,7 +16,8 @@ factories: dict[str, Any] = {}
 
 
 def in_catalog(factory: Any) -> bool:
-    return factory.__module__.startswith("flexattn_zoo.")
+    # A `from_flex` definition has the module of its class, whoever wrote its function.
+    return getattr(factory, "registered", True) and factory.__module__.startswith("flexattn_zoo.")
 
 
 def register(factory: Factory, example: str = "") -> Factory:

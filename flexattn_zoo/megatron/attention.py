@@ -169,6 +169,8 @@ class FlexCoreAttention(MegatronModule):
                 f"Megatron's own splitter makes {self.native_layout} ones."
             )
         microbatch = find_microbatch(call, attention_mask, packed_seq_params, self)
+        if not planned:
+            microbatch.note_reader(self)
         if self.tracks_logits and self.current_max_attn_logits is None:
             with torch.inference_mode(False):
                 lowest = torch.full((self.local_heads,), -torch.inf, device=device)

@@ -1,5 +1,6 @@
 """One microbatch as a whole, across context-parallel ranks, and its plans."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import flexattn_zoo as fz
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Term
+from flexattn_zoo.variants.registry import in_catalog
 
 
 @dataclass(eq=False)
@@ -29,6 +31,16 @@ class Microbatch:
     causal_mask: bool = False  # the dense mask hides every later key
     plans: dict[fz.Variant, Any] = field(default_factory=dict)
     _sees_future: dict[fz.Variant, bool] = field(default_factory=dict)
+    _readers: set[int] = field(default_factory=set)
+
+    def note_reader(self, reader: object) -> None:
+        """Like batches share one object, but a plan's copy of what it captured lasts one pass."""
+        if id(reader) in self._readers:
+            self._readers.clear()
+            for known in (self.plans, self._sees_future):
+                for variant in [v for v in known if any(map(_may_change, v.terms()))]:
+                    del known[variant]
+        self._readers.add(id(reader))
 
     def within_documents(self, variant: fz.Variant) -> fz.Variant:
         packed = self.cu_seqlens is not None or DOCUMENT_IDS in self.data
@@ -65,6 +77,19 @@ class Microbatch:
         if variant not in self._sees_future:
             self._sees_future[variant] = self.plan(variant).sees_future
         return self._sees_future[variant]
+
+
+def _may_change(term: Term) -> bool:
+    """Whether it reads anything that its user could refill or rebind between batches."""
+    if any(isinstance(value, Tensor) for value in term.arguments.values()):
+        return True
+    if in_catalog(term.definition):
+        return False
+    function = term.definition.function
+    if not inspect.isfunction(function) or function.__defaults__:
+        return True
+    captured = inspect.getclosurevars(function)
+    return not all(map(inspect.ismodule, {**captured.globals, **captured.nonlocals}.values()))
 
 
 def megatron_positions(layout: str, bounds: list[int], ranks: int) -> Tensor:

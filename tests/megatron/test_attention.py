@@ -197,6 +197,31 @@ def test_a_loader_may_refill_its_buffers():
 
 
 @on_ranks(1)
+@pytest.mark.parametrize("mask", [None, FUTURE], ids=["no mask", "causal mask"])
+def test_a_captured_tensor_may_be_refilled_between_batches(mask):
+    def of(ids):
+        return fz.from_flex(lambda b, h, q, k: (k <= q) & (ids[q] == ids[k]))
+
+    ids, row = torch.arange(24) // 12, tokens(1)
+    model = runs.ours(of(ids))
+    before = model(row, None, mask)
+    ids.copy_(torch.arange(24) // 5)
+    after = model(row, None, mask)
+    assert not torch.allclose(after, before)
+    torch.testing.assert_close(after, runs.ours("chunked(5)")(row, None, None))
+
+
+@on_ranks(1)
+def test_a_flex_function_is_not_mistaken_for_the_catalog_entry_of_its_name():
+    def sliding_window(b, h, q, k):
+        return (k <= q) & (q - k < 9)
+
+    row, model = tokens(1), runs.ours(fz.from_flex(sliding_window), window_size=(4, 0))
+    expected = runs.ours("sliding_window(5)")(row, None, None)
+    torch.testing.assert_close(model(row, None, None), expected)
+
+
+@on_ranks(1)
 def test_a_plan_first_made_in_inference_mode_also_trains():
     row, oracle = tokens(1, 23), runs.oracle(variants.everything, variants.EVERYTHING_SHAPES)
     model = runs.ours(variants.EVERYTHING)

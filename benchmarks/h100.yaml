@@ -13,6 +13,8 @@ sweeps:
   - variants: {fresh-documents: documents(causal())}
     fresh: true
     contenders: [auto, flex, varlen, te-fused, stock-flex]
+  - variants: {window-tuned: sliding_window(1024)}  # max-autotune takes minutes, so one case only
+    contenders: [flex, stock-flex-tuned]
 targets:
   - goal: auto, speed against the fastest peer
     figure: total_ms

@@ -91,8 +91,9 @@ class Target:
             return own
         baselines = self.baselines(row, rows)
         others = [f for other in baselines if (f := self._figure(other))]
-        # Beating a baseline that was compiling on the clock would prove nothing.
-        if not others or not own or any(other.get("recompiles") for other in baselines):
+        # Beating a baseline that was compiling on the clock, or the rest of them, proves nothing.
+        spoilt = any(o.get("recompiles") or o["status"] in ("wrong", "failed") for o in baselines)
+        if not others or not own or spoilt:
             return None
         return min(others) / own if self.speedup else own / min(others)
 

@@ -1,5 +1,6 @@
 """The core attention module that Megatron builds in each layer."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +15,16 @@ from torch.distributed import ProcessGroup
 
 import flexattn_zoo as fz
 from flexattn_zoo.config import Config
+from flexattn_zoo.parallel import agreement
+from flexattn_zoo.parallel.collectives import Ranks
 
 from . import settings
-from .inputs import Call, find_microbatch, is_first_use
+from .inputs import Call, find_microbatch
 from .microbatch import Microbatch
 from .settings import SINKS
 
 _TE_STATE = "_extra_state"
+_first_layers: dict[int, int] = {}  # of this pipeline stage, by the id of the model's config
 
 
 @dataclass
@@ -79,6 +83,9 @@ class FlexCoreAttention(MegatronModule):
         self.tracks_logits = config.qk_clip or config.log_max_attention_logit
         self.current_max_attn_logits: Tensor | None = None  # QK clipping reads and resets it
         self._add_parameters()
+        if id(config) not in _first_layers:
+            _first_layers[id(config)] = layer_number
+            weakref.finalize(config, _first_layers.pop, id(config))
 
     def _add_parameters(self) -> None:
         config = self.config
@@ -119,11 +126,10 @@ class FlexCoreAttention(MegatronModule):
         """`[tokens, batch, heads, dim]` to `[tokens, batch, heads * dim]`; packed, no batch."""
         packed = query.dim() == 3
         q, k, v = ((x[:, None] if packed else x).permute(1, 2, 0, 3) for x in (query, key, value))
-        step, check_ranks = self.prepared, False
+        step = self.prepared
         if step is None:
             inputs = (attention_mask, attention_bias, packed_seq_params)
             step = self.prepare(q.shape[2], q.shape[0], q.device, *inputs, kv_len=k.shape[2])
-            check_ranks = is_first_use(packed_seq_params)
         options: dict[str, Any] = {
             "data": step.data,
             "params": {key: getattr(self, name) for key, name in self.names.items()} | step.params,
@@ -138,7 +144,7 @@ class FlexCoreAttention(MegatronModule):
         if step.group is None:
             out = fz.attention(q, k, v, step.plan, **options)
         else:
-            options |= {"exchange": self.exchange, "check_ranks": check_ranks}
+            options |= {"exchange": self.exchange, "check_ranks": False}
             out = fz.parallel.attention(q, k, v, step.plan, step.group, **options)
         if self.tracks_logits:
             out, max_logits = out
@@ -176,8 +182,13 @@ class FlexCoreAttention(MegatronModule):
                 lowest = torch.full((self.local_heads,), -torch.inf, device=device)
             self.current_max_attn_logits = lowest
         dropout_p = self.dropout_p if self.training else 0.0
+        plan = self._plan(microbatch, biased=attention_bias is not None)
+        is_first = self.layer_number == _first_layers.get(id(self.config), self.layer_number)
+        if microbatch.group is not None and is_first:
+            # Once a pass rather than in every layer, since it makes the host wait for the device.
+            agreement.agree(Ranks.of(microbatch.group), plan.layers[0].plan_claims())
         return Step(
-            plan=self._plan(microbatch, biased=attention_bias is not None),
+            plan=plan,
             group=microbatch.group,
             data=None if attention_bias is None else {"values": attention_bias},
             params=self._summed_over_head_shards(),

@@ -27,18 +27,6 @@ class PlannedSeqParams(PackedSeqParams):
     """Carries `shard_batch`'s work. Megatron hands this object to every layer and recomputation."""
 
     microbatch: Microbatch | None = None
-    used: bool = False
-
-
-def is_first_use(packed: Any) -> bool:
-    """Whether to compare the ranks' plans: once, since that makes the host wait for the device.
-
-    Ranks that meet in a group for one microbatch have drawn different dropout seeds, so they don't.
-    """
-    if not isinstance(packed, PlannedSeqParams) or packed.used or packed.local_cp_size:
-        return False
-    packed.used = True
-    return True
 
 
 class Call(NamedTuple):

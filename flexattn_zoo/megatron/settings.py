@@ -47,6 +47,11 @@ def refuse_unsupported(megatron: TransformerConfig, config: Config) -> None:
             f"Megatron's attention_backend={kernel} picks one of TransformerEngine's kernels. "
             "Set it to auto, or set `backend: te` in the attention config."
         )
+    if getattr(megatron, "flash_attention_version", None) is not None:
+        raise ValueError(
+            "Megatron's flash_attention_version pins a kernel of the core attention that the "
+            "variant replaces. Leave it unset."
+        )
     if _graphs_capture_attention(megatron):
         raise ValueError(
             f"Megatron's cuda_graph_impl={megatron.cuda_graph_impl!r} would replay one "

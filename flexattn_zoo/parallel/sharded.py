@@ -116,14 +116,19 @@ class Sharded:
                     f"{dim}, got shape {list(x.shape)}; use plan.shard(x, rank, {dim})"
                 )
 
-    def _claims(self, call: Call, exchange: str, seed_is_drawn: bool) -> dict[str, Any]:
-        given = sorted({**call.data, **call.params}.items())
-        seed = None if seed_is_drawn or call.seed is None else int(call.seed)
+    def plan_claims(self) -> dict[str, Any]:
+        """What every rank's plan must say alike."""
         return {
             agreement.VARIANT: self.planned.text,
             agreement.LENGTH: self.planned.context.kv_len,
             agreement.MASK: f"checksum {agreement.contents(self.planned.mask)}",
             agreement.LAYOUT: f"checksum {self.routes.layout.digest[1].hex()[:8]}",
+        }
+
+    def _claims(self, call: Call, exchange: str, seed_is_drawn: bool) -> dict[str, Any]:
+        given = sorted({**call.data, **call.params}.items())
+        seed = None if seed_is_drawn or call.seed is None else int(call.seed)
+        return self.plan_claims() | {
             agreement.TENSORS: [_describe(x) for x in call[:3]] + [call.options.needs_grad],
             agreement.OPTIONS: (exchange, seed, call.options),
             agreement.INPUTS: [

@@ -143,7 +143,7 @@ class Definition:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Variant:
         names = [n for n, p in self.parameters.items() if p.is_data or n in self.defaults]
-        if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
+        if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
             raise TypeError(f"{self.name} takes ({', '.join(names)}), each at most once")
         given = dict(zip(names, args, strict=False)) | kwargs
         for name in given.keys() - self.parameters.keys():

@@ -144,6 +144,13 @@ def test_the_lowest_number_of_the_scores_dtype_hides_a_pair():
     torch.testing.assert_close(got, fz.attention(*qkv, fz.causal()))
 
 
+def test_flex_refuses_atomic_sums_when_torch_is_deterministic(monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    layer = fz.Attention(fz.t5_bias(), 2, backend="flex")
+    with pytest.raises(ValueError, match="set to be deterministic"):
+        layer(*make_qkv(8, dtype=torch.float32))
+
+
 def test_moba_block_sizes_do_not_share_a_cached_mask():
     q, k, v = make_qkv(1, 51)
     for size in (32, 48):

@@ -22,6 +22,8 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, job: Job) -> str | None:
         return "flex_attention has no float64 kernel"
     if not (q.is_cpu or q.is_cuda):
         return f"it runs on CUDA and CPU, not on {q.device.type}"
+    if job.problem.learned and job.needs_grad and torch.are_deterministic_algorithms_enabled():
+        return "it sums a learned table's gradient atomically, and torch is set to be deterministic"
     if _torch.has_triton(q.device):
         return None
     if q.is_cuda:

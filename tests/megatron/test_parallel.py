@@ -298,6 +298,8 @@ def test_ranks_that_load_different_documents_all_raise():
     batch = runs.shard_batch(model, harness.make_tokens(1, 64), cu_seqlens=torch.tensor(bounds))
     with pytest.raises(ValueError, match="disagree with rank 0 on the document boundaries"):
         model(**batch.inputs)
+    with pytest.raises(ValueError, match="disagree with rank 0 on the document boundaries"):
+        runs.megatron_split(model, harness.make_tokens(1, 64), bounds)
 
 
 @on_ranks(4)

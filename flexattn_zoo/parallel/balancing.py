@@ -14,7 +14,7 @@ from flexattn_zoo.parallel.layouts import Layout, zigzag
 from flexattn_zoo.planning.tiles import TILE, Tiles, covered, tile_count
 
 CHUNKS_PER_RANK = 16
-CELLS = 512  # into how many parts the keys are cut, to tell what a chunk needs
+CELLS = 256  # into how many parts the keys are cut, to tell what a chunk needs
 TRANSFER_COST = 2.0  # receiving one tile of keys, in tiles of attention
 TOLERANCE = 1.027  # the search leaves a rank alone while it is this close to the mean
 OVERLOAD_COST = 1.0
@@ -91,7 +91,7 @@ class _Chunks:
 
     def improved(self, owners: np.ndarray) -> np.ndarray:
         """Make the best swap again and again, even a harmful one, and keep the best layout met."""
-        owners, needs = owners.copy(), self.needs
+        owners, needs, by_cell = owners.copy(), self.needs, self.needs.T.copy()
         loads, readers = self._totals(owners)
         best, least = owners.copy(), self._cost(loads, readers)
         # change[a, b]: what the cost of a's rank grows by if b takes a's place.
@@ -100,16 +100,16 @@ class _Chunks:
         stale, patience, since_best = list(range(self.ranks)), 16 + self.ranks // 2, 0
         resting: list[int] = []
         for _ in range(8 * self.ranks):
-            for rank in stale:
-                mine = np.flatnonzero(owners == rank)
+            members = [np.flatnonzero(owners == rank) for rank in stale]
+            for rank, mine in zip(stale, members, strict=True):
                 alone = needs[mine] * (readers[rank] == 1)
-                cells = (alone + (readers[rank] == 0)) @ needs.T - alone.sum(1)[:, None]
+                cells = (alone + (readers[rank] == 0)) @ by_cell - alone.sum(1)[:, None]
                 over = (loads[:, rank] - self.limit)[:, None, None]
                 after = over - self.work[:, mine, None] + self.work[:, None, :]
                 overload = (np.maximum(after, 0) - np.maximum(over, 0)).sum(0)
                 change[mine] = self.transfer * cells + OVERLOAD_COST * overload + unequal[mine]
-                change[np.ix_(mine, mine)] = np.inf
-            fresh = np.union1d(np.flatnonzero(np.isin(owners, stale)), resting).astype(int)
+                change[mine[:, None], mine] = np.inf
+            fresh = np.concatenate([*members, np.array(resting, dtype=int)])
             total[fresh] = change[fresh] + change[:, fresh].T
             total[:, fresh] = total[fresh].T
             resting = resting[: 2 * TABU]

@@ -17,6 +17,7 @@ def shared_prefix(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, reply: PerToken
     `reply` is `[batch, tokens]`: 0 in the prompt, and 1, 2, ... in the replies after it. For
     several prompts, wrap it in `documents(...)`. Positions run on through the replies, so give
     RoPE position ids that restart after the prompt.
+    Source: attention-gym's shared-prefix mask.
     """
     reply = labels("shared_prefix's reply", reply)
     return (k <= q) & ((reply[b, k] == 0) | (reply[b, q] == reply[b, k]))

@@ -96,6 +96,7 @@ def t5_bias(
 
     `table` starts at 0 and is the transpose of transformers' `relative_attention_bias.weight`.
     T5's decoder has `bidirectional=False`, and T5 does not scale its scores: pass `scale=1`.
+    Source: T5, as transformers implements it.
     """
     count = int(buckets) // (2 if bidirectional else 1)
     behind = _t5_buckets(count, int(max_distance))

@@ -128,6 +128,7 @@ def natten(
     At an edge the window shifts and keeps its size. An even one reaches further back than ahead.
     Tokens are row-major, or in `fz.tile_order(canvas, tile)`, which leaves far fewer tiles to
     compute when `tile` holds 128 tokens. attention-gym gives the width first.
+    Source: Neighborhood Attention Transformer, arXiv:2204.07143.
     """
     grid = Grid.of("natten", canvas, kernel, tile)
     grid.require_room("natten", span)
@@ -161,6 +162,7 @@ def sliding_tile(
     Sizes count tokens, which lie in `fz.tile_order(canvas, tile)`. The canvas is followed by
     `text` tokens that see and are seen by all. With 128 tokens to a tile, no kernel tile on the
     canvas is partial. It equals attention-gym's STA masks.
+    Source: Sliding Tile Attention, as attention-gym implements it.
     """
     grid = Grid.of("sliding_tile", canvas, kernel, tile)
     grid.require_room("sliding_tile", span, int(text))

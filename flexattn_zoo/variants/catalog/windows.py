@@ -65,6 +65,7 @@ def streaming_llm(
     """The `first` tokens stay visible beside `sliding_window(size)`, as in StreamingLLM.
 
     Positions remain those of the text, not of a rolling cache. For a learned sink, see `sinks`.
+    Source: StreamingLLM, arXiv:2309.17453.
     """
     return (k <= q) & ((k < first) | (q - k < size))
 
@@ -103,6 +104,7 @@ def bigbird(
     around it and `random_blocks` more, one from each equal share of the rest. The draw depends
     only on the seed, the head and the length. It is not that of transformers' BigBird, whose
     global blocks are the first and the last. Each count of random blocks has its own kernel.
+    Source: BigBird, arXiv:2007.14062.
     """
     row, column, count = q // size, k // size, (total + size - 1) // size
     low = (row - window_blocks // 2).clamp(min=global_blocks)
@@ -125,6 +127,7 @@ def sparse_strided(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, stride: Positi
     """The Sparse Transformer's strided pattern: the last `stride` keys, and every `stride`-th.
 
     It is causal, and merges the two steps that OpenAI's sparse_attention calls local and strided.
+    Source: Sparse Transformer, arXiv:1904.10509.
     """
     return (k <= q) & ((q - k < stride) | (q % stride == k % stride))
 
@@ -142,5 +145,6 @@ def sparse_fixed(
 
     It is causal. Blocks hold `stride` tokens, and the last `summary` of each stay visible to all
     heads alike, as with `num_verts=1` in OpenAI's sparse_attention.
+    Source: Sparse Transformer, arXiv:1904.10509.
     """
     return (k <= q) & ((q // stride == k // stride) | (k % stride >= stride - summary))

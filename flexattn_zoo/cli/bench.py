@@ -234,7 +234,7 @@ def _run_and_report(sweep: "Sweep", json: Path | None, csv: Path | None) -> None
 def _print(sheet: report.Sheet) -> None:
     table, out = Table(box=None, pad_edge=False), console()
     for heading in sheet.headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading == "contender")
     for line in sheet.lines:
         table.add_row(*line)
     out.print(table)

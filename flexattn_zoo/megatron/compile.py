@@ -109,7 +109,7 @@ class _Region:
             m for part in module.children() if part is not skipped for m in part.modules()
         ]
         makeup = [(m, type(m), vars(m).get("forward")) for m in self.inner]
-        makeup.append((module, type(module)))
+        makeup.append((module, type(module), None))
         if makeup == self.makeup:
             return
         attention = getattr(module, "self_attention", module)

@@ -70,7 +70,7 @@ def row(name, contender, ms, status="ok"):
 
 
 def test_a_target_is_read_against_the_best_peer_that_ran():
-    rows = [row("a", "us", 2), row("a", "x", 8), row("a", "y", 4), row("a", "z", 1, "wrong")]
+    rows = [row("a", "us", 2), row("a", "x", 8), row("a", "y", 4), row("a", "z", 1, "skipped")]
     rows += [row("b", "us", 1), row("b", "x", 8), row("c", "us", 1), row("d", "us", 1, "wrong")]
     given = {"goal": "g", "figure": "total_ms", "against": {"contender": ["x", "y", "z"]}}
 
@@ -82,6 +82,8 @@ def test_a_target_is_read_against_the_best_peer_that_ran():
     assert read(list("abcd"), speedup=True, at_least=3) == speedups
     assert read("a", at_most=0.5) == [("0.5x", True)]
     assert read(list("ab"), speedup=True, combine="geomean", at_least=3) == [("4x", True)]
+    rows[3]["status"] = "wrong"
+    assert read("a", speedup=True, at_least=3) == [("not measured", None)]
     rows[5]["recompiles"] = 1
     assert read("b", speedup=True, at_least=3) == [("not measured", None)]
     assert read(list("ac"), combine="geomean", at_least=3) == [("not measured", None)]

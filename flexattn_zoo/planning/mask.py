@@ -80,7 +80,7 @@ class Mask:
         for condition in conjuncts(self.expr):
             sides = sorted(condition.args, key=lambda side: "k" in side.reads)
             if condition.op == "eq" and [s.reads - {"b"} for s in sides] == [{"q"}, {"k"}]:
-                values = [evaluate(side, indices).flatten(1) for side in sides]
+                values = [evaluate(side, indices).detach().flatten(1) for side in sides]
                 if any(map(_is_scattered, values)):
                     labels[condition] = values
         if not labels:
@@ -109,6 +109,9 @@ class Regrouped:
 
 
 def _is_scattered(labels: Tensor) -> bool:
+    values = labels.numpy()
+    if (values[:, 1:] >= values[:, :-1]).all():
+        return False
     ordered = labels.sort().values
     return bool((labels[:, 1:] != labels[:, :-1]).sum() > (ordered[:, 1:] != ordered[:, :-1]).sum())
 

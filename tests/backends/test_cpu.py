@@ -151,6 +151,23 @@ def test_flex_refuses_atomic_sums_when_torch_is_deterministic(monkeypatch):
         layer(*make_qkv(8, dtype=torch.float32))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("q_len", [3, 330])
+def test_plain_strips_on_the_fused_cpu_kernel(dtype, q_len):
+    """Without the log-sum-exp, so that backward is fused too; gathered keys and empty rows."""
+    q, k = indices(q_len, 330)
+
+    def mask_mod(b, h, q, k):
+        return ((k % 3 == 0) | ((q - k).abs() < 70)) & (q != 200)
+
+    def ours(*qkv):
+        strided = (x.mT.contiguous().mT for x in qkv)
+        return fz.attention(*strided, fz.from_flex(mask_mod), q_offset=0).mT
+
+    qkv = make_qkv(q_len, 330, batch=2, heads=4, kv_heads=2, dtype=dtype)
+    assert_matches(ours, lambda *x: dense_attention(*x, mask_mod(0, 0, q, k))[0].mT, qkv)
+
+
 def test_moba_block_sizes_do_not_share_a_cached_mask():
     q, k, v = make_qkv(1, 51)
     for size in (32, 48):

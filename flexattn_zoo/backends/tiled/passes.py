@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.problem import Grads, Problem, Rows, Upstream, compute_dtype
+from flexattn_zoo.backends.problem import Grads, Problem, Rows, Upstream, compute_dtype, dense_rows
 from flexattn_zoo.backends.tiled.schedule import SCORES_PER_BLOCK, Block, Strip, schedule
 from flexattn_zoo.backends.tiled.scores import Dropout, Indices, ScoreChange, additive, hide
 from flexattn_zoo.formula.evaluate import grid
@@ -68,16 +68,14 @@ class _Pass:
     def fused_inputs(
         self, strip: Strip, lanes: Lanes, q: Tensor, k: Tensor, v: Tensor
     ) -> list[Tensor]:
-        queries = self.dense_rows(q[lanes.b, lanes.h, strip.rows])
+        queries = self.for_fused(q[lanes.b, lanes.h, strip.rows])
         keys = (
             self.keys(x, strip.blocks[0], lanes).unflatten(0, (len(queries), -1)) for x in (k, v)
         )
-        return [queries, *map(self.dense_rows, keys)]
+        return [queries, *map(self.for_fused, keys)]
 
-    def dense_rows(self, x: Tensor) -> Tensor:
-        """That kernel silently misreads a last stride other than 1."""
-        x = x.to(self.dtype)
-        return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+    def for_fused(self, x: Tensor) -> Tensor:
+        return dense_rows(x.to(self.dtype))
 
     def queries(self, x: Tensor, strip: Strip, lanes: Lanes) -> Tensor:
         part = x[lanes.b, lanes.h, strip.rows].to(self.dtype)
@@ -187,7 +185,7 @@ class Tiled:
             at = lanes.b, lanes.h, strip.rows
             if grad_lse is None and run.can_fuse(strip, k, v):
                 a, b, c = run.fused_inputs(strip, lanes, q, k, v)
-                saved = run.dense_rows(up.out[at]), lse[at][..., 0], run.dense_rows(up.grad_out[at])
+                saved = run.for_fused(up.out[at]), lse[at][..., 0], run.for_fused(up.grad_out[at])
                 bias = additive(strip.blocks[0], a.shape[2], run.dtype)
                 dq[at], *of_keys = _torch.sdpa_backward(a, b, c, saved, bias, False, problem.scale)
                 for total, grad in zip((dk, dv), of_keys, strict=True):

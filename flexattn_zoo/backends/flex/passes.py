@@ -16,6 +16,7 @@ from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, U
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
 from flexattn_zoo.formula.expr import SCORE, scalar, substitute, with_dtype
 from flexattn_zoo.formula.tabulate import tabulated
+from flexattn_zoo.formula.varying import with_varying_numbers_as_inputs
 from flexattn_zoo.planning.block_mask import assemble, flex_tables
 from flexattn_zoo.planning.mask import Mask, in_int32
 
@@ -93,7 +94,7 @@ def _body(signature: Signature, tensors: Sequence[Tensor]) -> Any:
 
 def _mask_formula(mask: Mask, device: torch.device) -> Formula:
     def make() -> Formula:
-        general = forms.with_varying_numbers_as_inputs(mask.expr)
+        general = with_varying_numbers_as_inputs(mask.expr)
         narrow = in_int32(forms.with_scalars_as_lookups(general), mask.shape)
         return Formula(tabulated(narrow, mask.shape, device))
 
@@ -112,7 +113,7 @@ def _call(
 ) -> tuple[Any, Any]:
     """The kernel's results, and the original of each learned table in the order of those."""
     shape, device = (*q.shape[:3], k.shape[2]), q.device
-    change, scale = forms.with_varying_numbers_as_inputs(problem.score or SCORE), q.shape[3] ** -0.5
+    change, scale = with_varying_numbers_as_inputs(problem.score or SCORE), q.shape[3] ** -0.5
     if not math.isclose(problem.scale, scale, rel_tol=1e-9):
         # The kernel's own scale is compiled in, so any other arrives as an input.
         change = substitute(change, {SCORE: SCORE * scalar(problem.scale / scale, torch.float64)})

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.flex import forms
+from flexattn_zoo.backends.flex import forms, settings, tuned
 from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, Upstream, add_tables
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
 from flexattn_zoo.formula.expr import SCORE, scalar, substitute, with_dtype
@@ -31,6 +31,7 @@ class Signature(NamedTuple):
     learned: tuple[bool, ...]  # for each of the score's tables
     scale: float
     options: tuple[tuple[str, Any], ...]
+    tuning: tuple[tuple[str, Any], ...]
     sizes: tuple[Any, ...]  # device, dtype, head counts and head sizes
     backward: bool
 
@@ -60,6 +61,8 @@ class _Compiled:
             return self.call(*inputs)
         except _torch.compile_errors() as error:
             reason = str(error).strip().splitlines()[0]
+            if self.signature.tuning:
+                reason += f". Its settings were tuned; delete {tuned.path()} for torch's defaults"
             raise KernelFailure(f"flex_attention could not be compiled: {reason}") from error
 
 
@@ -86,10 +89,10 @@ def _body(signature: Signature, tensors: Sequence[Tensor]) -> Any:
     lists = [*tensors[saved : saved + tables], *[None] * (8 - tables)]
     block_mask = assemble((qkv[0].shape[2], qkv[1].shape[2]), lists, mask_mod)
     common = (score_mod, block_mask, signature.scale, (buffers[:count], buffers[count:]))
+    options = dict(signature.options + signature.tuning)
     if signature.backward:
-        options = dict(signature.options)
         return _torch.flex_backward(qkv, tensors[3:7], *common, signature.learned, options)
-    return _torch.flex_forward(qkv, *common, dict(signature.options))
+    return _torch.flex_forward(qkv, *common, options)
 
 
 def _mask_formula(mask: Mask, device: torch.device) -> Formula:
@@ -124,6 +127,7 @@ def _call(
     score, mask = Formula(tabulated(change, shape, device)), _mask_formula(problem.mask, device)
     triton = _torch.has_triton(device)  # otherwise it is torch's C++ kernel
     options = {"OUTPUT_LOGSUMEXP": triton, "OUTPUT_MAX": problem.wants_peak and not saved}
+    tuning = settings.chosen(q, k, v, problem, bool(saved)) if triton else {}
     q, k, v = map(_padded, (q, k, v))
     signature = Signature(
         mask.steps,
@@ -131,6 +135,7 @@ def _call(
         tuple(n.static in originals for n in score.tables),
         scale,
         tuple(options.items()),
+        tuple(sorted(tuning.items())),
         (device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]),
         bool(saved),
     )

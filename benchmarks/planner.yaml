@@ -5,9 +5,9 @@ threads: 2
 all: {tokens: 32768, documents: "uniform:500:1100", memory: false}
 sweeps:
   - variants: [window, documents, causal, prefix-lm]
-    repeats: 3
+    repeats: 5
   - variants: [hashed]
-    contenders: [plan, create_block_mask]
+    contenders: [plan+block_mask, create_block_mask]
     repeats: 3
   - variants: [window, documents]
     tokens: 1048576
@@ -31,38 +31,38 @@ sweeps:
       - gym-spatial-head
       - gym-temporal-head
       - gym-vsa
-    contenders: [plan, create_block_mask]
-    repeats: 1  # the target is a mean over all of them
+    contenders: [plan+block_mask, create_block_mask]
+    repeats: 3
 targets:
   - goal: Speed against create_block_mask
     figure: plan_ms
-    rows: {case: [window, documents], tokens: 32768, contender: plan}
+    rows: {case: [window, documents], tokens: 32768, contender: plan+block_mask}
     against: &torch {contender: create_block_mask}
     speedup: true
     at_least: 100
   - goal: Speed against create_block_mask
     figure: plan_ms
-    rows: {case: [causal, prefix-lm], contender: plan}
+    rows: {case: [causal, prefix-lm], contender: plan+block_mask}
     against: *torch
     speedup: true
     at_least: 30
   - goal: Speed against create_block_mask, geometric mean over the attn-gym masks
     figure: plan_ms
-    rows: {case: *gym, contender: plan}
+    rows: {case: *gym, contender: plan+block_mask}
     against: *torch
     speedup: true
     combine: geomean
     at_least: 10
   - goal: Time against create_block_mask on a mask that defeats every rule
     figure: plan_ms
-    rows: {case: hashed, contender: plan}
+    rows: {case: hashed, contender: plan+block_mask}
     against: *torch
     at_most: 2
   - goal: Milliseconds to plan 1,048,576 tokens
     figure: plan_ms
-    rows: {tokens: 1048576, contender: plan}
+    rows: {tokens: 1048576, contender: plan+block_mask}
     at_most: 500
   - goal: MB to plan 1,048,576 tokens
     figure: peak_mb
-    rows: {tokens: 1048576, contender: plan}
+    rows: {tokens: 1048576, contender: plan+block_mask}
     at_most: 200

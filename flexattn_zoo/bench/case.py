@@ -37,9 +37,15 @@ CONTENDERS = {
     "planner": PLANNERS,
     "layouts": (*LAYOUTS, *BALANCERS),
 }
+LAYER = "layer"  # the one kind of benchmark that is a command rather than a suite file
 # What tells a row from the others of its suite, and what else describes its inputs.
 IDENTITY = ("case", "tokens", "batch", "shape", "dtype", "passes", "ranks", "contender")
-INPUTS = ("variant", "documents", "fresh", "data", "packs")
+INPUTS = ("variant", "documents", "fresh", "data", "learned", "packs", "experts", "compiler")
+FIGURES = (
+    *(f"{name}_ms" for name in ("compile", "plan", "forward", "backward", "total", "step")),
+    *("tflops", "forward_tflops", "backward_tflops", "matmul_tflops", "share", "pairs"),
+    *("peak_mb", "error", "graphs", "imbalance", "worst_imbalance", "traffic", "worst_plan_ms"),
+)
 
 
 def one_of(what: str, value: Any, known: Collection[str]) -> str:
@@ -80,11 +86,18 @@ class Shape(NamedTuple):
         return f"{heads}x{self.dim}" + f"/{self.v_dim}" * (self.v_dim != self.dim)
 
 
+def listed_lengths(spec: str) -> list[int]:
+    """The lengths in a text such as `300,700`; none if it is a law to draw them from."""
+    words = [word.strip() for word in spec.split(",")]
+    lengths = [int(word) for word in words] if all(map(str.isdecimal, words)) else []
+    return lengths if any(lengths) else []
+
+
 def document_lengths(spec: str, tokens: int, seed: int) -> list[int]:
-    """Lengths that sum to `tokens`; the last document is cut short."""
-    if re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", str(spec)):
-        return _cut(itertools.cycle(map(int, str(spec).split(","))), tokens)
-    rng, (law, *texts) = random.Random(seed), str(spec).split(":")
+    """Lengths that sum to `tokens`: listed ones repeat, and the last document is cut short."""
+    if listed := listed_lengths(spec):
+        return listed if sum(listed) == tokens else _cut(itertools.cycle(listed), tokens)
+    rng, (law, *texts) = random.Random(seed), spec.split(":")
     try:
         numbers = [float(text) for text in texts]
     except ValueError:
@@ -93,8 +106,8 @@ def document_lengths(spec: str, tokens: int, seed: int) -> list[int]:
     is_lognormal = law == "lognormal" and len(numbers) == 3 and numbers[1] <= 10
     if not ((is_uniform or is_lognormal) and all(0 < n < math.inf for n in numbers)):
         raise ValueError(
-            "documents are uniform:SHORTEST:LONGEST, lognormal:MEDIAN:SIGMA:LONGEST or lengths "
-            f"that repeat, such as uniform:500:1100 or 300,700; got {spec!r}"
+            "documents are lengths such as 300,700, uniform:SHORTEST:LONGEST or "
+            f"lognormal:MEDIAN:SIGMA:LONGEST, got {spec!r}"
         )
 
     def draw() -> float:
@@ -142,6 +155,8 @@ class Case:
             row["documents"] = self.documents
         if self.data:
             row["data"] = " ".join(f"{name}={spec}" for name, spec in self.data.items())
+        if self.learned:
+            row["learned"] = " ".join(self.learned)
         if self.kind == "layouts":
             return row | {"ranks": self.ranks, "packs": self.packs}
         if self.kind == "attention":

@@ -1,17 +1,12 @@
 """Time a whole Megatron layer: stock, ours and TransformerEngine's, eager and compiled.
 
-    python -m flexattn_zoo.bench.layer --json layer.json
-
 Under torchrun the ranks are one tensor-parallel group, and overlapped projections join in.
 """
 
 import dataclasses
-import importlib.metadata
 import importlib.util
 import itertools
 import os
-import platform
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,9 +17,12 @@ from torch import Tensor
 
 from flexattn_zoo import _torch
 from flexattn_zoo.bench import machine, timing
+from flexattn_zoo.bench.case import LAYER, Row, Shape
+from flexattn_zoo.bench.results import Results
 
-FORMAT_VERSION = 1
 STOCK = "stock Megatron"
+# The largest relative difference from stock Megatron at which a layer counts as right.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 2**-4}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +32,23 @@ class Settings:
     heads: int
     window: int
     experts: int
-    rounds: int
+    repeats: int
     compiler: str
+
+    def row(self, contender: str, dtype: torch.dtype) -> Row:
+        size = self.hidden // self.heads
+        return {
+            "case": LAYER,
+            "contender": contender,
+            "status": "ok",
+            "variant": f"sliding_window({self.window})",
+            "tokens": self.tokens,
+            "shape": str(Shape(self.heads, self.heads, size, size)),
+            "dtype": str(dtype).removeprefix("torch."),
+            "ranks": _ranks(),
+            "experts": self.experts,
+            "compiler": self.compiler,
+        }
 
 
 @dataclasses.dataclass
@@ -44,33 +57,34 @@ class _Contender:
     graphs: Callable[[], int] = int  # eager code has none
 
 
-def run(settings: Settings) -> dict[str, Any]:
-    """Measure every contender on the same weights and input, in alternating rounds."""
-    ranks = _ranks()
-    with _megatron(ranks) as device:
+def run(settings: Settings) -> Results:
+    """Check every contender on the same weights and input, and time the right ones in turns."""
+    with _megatron(_ranks()) as device:
         contenders, skipped = _contenders(settings, device)
+        rows = {name: settings.row(name, _dtype(device)) for name in (*contenders, *skipped)}
+        for name, reason in skipped.items():
+            rows[name] |= {"status": "skipped", "reason": reason}
         steps = {name: _step(c.layer, settings, device) for name, c in contenders.items()}
-        expected = steps[STOCK]()
-        rows = {name: _first_step(name, step, expected) for name, step in steps.items()}
-        times: dict[str, list[float]] = {name: [] for name in steps}
-        for _, name in itertools.product(range(settings.rounds + 1), steps):
-            times[name].append(_seconds(steps[name], device))
-        for name, row in rows.items():
-            row["step_seconds"] = times[name][1:]  # the first round warms up
-            row["median_seconds"] = statistics.median(row["step_seconds"])
-            row["peak_bytes"] = _peak_bytes(steps[name], device)
-            row["graphs"] = contenders[name].graphs()
-            row["speedup"] = rows[STOCK]["median_seconds"] / row["median_seconds"]
-            row["memory_ratio"] = row["peak_bytes"] / rows[STOCK]["peak_bytes"]
-    return {
-        "format_version": FORMAT_VERSION,
-        "benchmark": "layer",
-        "settings": dataclasses.asdict(settings) | {"ranks": ranks, "dtype": str(_dtype(device))},
-        "hardware": _hardware(device),
-        "versions": _versions(),
-        "results": list(rows.values()),
-        "skipped": skipped,
-    }
+        expected, first_ms = steps[STOCK](), {}
+        for name, step in steps.items():
+            found, first_ms[name] = timing.wall(step, device)
+            rows[name] |= _judged(found, expected)
+        times: dict[str, list[float]] = {name: [] for name in steps if "reason" not in rows[name]}
+        for repeat in range(settings.repeats + 1):
+            for name in timing.in_turns(list(times), repeat):
+                dist.barrier()
+                times[name].append(timing.wall(steps[name], device)[1])
+        stamp = timing.now()
+        for name, (_warm_up, *samples) in times.items():
+            row, graphs = rows[name], contenders[name].graphs()
+            row |= timing.summary("total", samples) | {"graphs": graphs}
+            row["compile_ms"] = max(first_ms[name] - row["total_ms"], 0) if graphs else 0
+            row["peak_mb"] = _peak_bytes(steps[name], device) / 1e6
+            row |= {"repeats": settings.repeats, "timed_at": stamp}
+        results = Results(LAYER, LAYER, machine.environment(device, _ranks()), complete=True)
+    for row in rows.values():
+        results.add(row)
+    return results
 
 
 def check(settings: Settings) -> None:
@@ -229,16 +243,17 @@ def _step(layer: Any, settings: Settings, device: torch.device) -> Callable[[], 
     return step
 
 
-def _first_step(name: str, step: Callable[[], Any], expected: list[Tensor]) -> dict[str, Any]:
-    results, ms = timing.wall(step, expected[0].device)
-    pairs = zip(results, expected, strict=True)
+def _judged(found: list[Tensor], expected: list[Tensor]) -> Row:
+    """The same on every rank."""
+    pairs = zip(found, expected, strict=True)
     errors = [(got - want).float().norm() / want.float().norm() for got, want in pairs]
-    return {"name": name, "first_step_seconds": ms / 1e3, "error": torch.stack(errors).max().item()}
-
-
-def _seconds(step: Callable[[], Any], device: torch.device) -> float:
-    dist.barrier()
-    return timing.wall(step, device)[1] / 1e3
+    worst = torch.stack(errors).max().nan_to_num(torch.inf, torch.inf)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    error, allowed = worst.item(), TOLERANCE[expected[0].dtype]
+    if error <= allowed:
+        return {"error": error}
+    reason = f"it differs from {STOCK} by {error:.1e}, where {allowed:.1e} is allowed"
+    return {"status": "wrong", "reason": reason}
 
 
 def _peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
@@ -248,31 +263,10 @@ def _peak_bytes(step: Callable[[], Any], device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
+    machine.quiet_profiler()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events))
-
-
-def _hardware(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        return {"device": "cuda", "name": torch.cuda.get_device_name(device)}
-    return {"device": "cpu", "name": machine.cpu_name(), "threads": torch.get_num_threads()}
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("flexattn-zoo", "torch", "megatron-core", "transformer-engine"):
-        for found in importlib.metadata.distributions(name=package):
-            versions.setdefault(package, found.version)
-    return versions
-
-
-if __name__ == "__main__":
-    import typer
-
-    from .layer_cli import layer
-
-    typer.run(layer)

@@ -18,7 +18,10 @@ import torch
 
 from flexattn_zoo import __version__
 
-_PACKAGES = ("triton", "transformer-engine", "flash-attn", "flash-attn-4", "attn-gym")
+_PACKAGES = (
+    *("triton", "transformer-engine", "megatron-core"),
+    *("flash-attn", "flash-attn-4", "attn-gym"),
+)
 
 
 def _entry(file: str, key: str) -> str | None:
@@ -59,6 +62,11 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
+
+
+def quiet_profiler() -> None:
+    """Or it announces every start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -87,12 +87,12 @@ def measure(cases: Sequence[Case], team: Team, say: Say) -> Iterator[Row]:
                     graphs = _torch.compiled_graphs()
                     clock.on_host(row["contender"], draws.planner(row["contender"], repeat + 1))
                     row["recompiles"] += _torch.compiled_graphs() - graphs
-        samples = clock.read()
+        samples, stamp = clock.read(), timing.now()
         for row in rows:
             if row["status"] == "ok":
                 row |= timing.summary("plan", samples[row["contender"]])
                 row["compile_ms"] = max(row["compile_ms"] - row["plan_ms"], 0)
-                yield row | {"repeats": case.repeats}
+                yield row | {"repeats": case.repeats, "timed_at": stamp}
             else:
                 yield case.row(row["contender"]) | {k: row[k] for k in ("status", "reason")}
 

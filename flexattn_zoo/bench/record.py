@@ -3,7 +3,6 @@
 python -m flexattn_zoo.bench.record [SUITE...]
 """
 
-import json
 import os
 import re
 import subprocess
@@ -17,12 +16,11 @@ import typer
 
 from flexattn_zoo import shipped
 from flexattn_zoo.bench import report, suite
-from flexattn_zoo.bench.case import Row, one_of
+from flexattn_zoo.bench.case import LAYER, Row, one_of
 from flexattn_zoo.bench.results import Results, write
 from flexattn_zoo.bench.targets import Target
 from flexattn_zoo.cli.common import friendly
 
-LAYER = "layer"  # the one benchmark that is a command rather than a suite file
 _COMPILED = {"contender": "ours compiled"}
 _STOCK, _EAGER = {"contender": "stock Megatron"}, {"contender": "ours eager"}
 _LAYER_TARGETS = (
@@ -32,63 +30,47 @@ _LAYER_TARGETS = (
     Target("Compiled, memory against stock Megatron", "peak_mb", _COMPILED, _STOCK, at_most=0.5),
     Target("Compiled, speed against ours eager", "total_ms", _COMPILED, _EAGER, True, at_least=1),
 )
-# The largest relative difference from stock Megatron at which a layer's figures still count.
-_LAYER_ERROR = {"torch.float32": 1e-3, "torch.bfloat16": 2**-4}
 _MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 
 def command(name: str, output: Path) -> list[str]:
     bench, launcher = ["-m", "flexattn_zoo", "bench"], []
     if name == LAYER:
-        return [sys.executable, *bench, LAYER, "--rounds", "3", "--json", str(output)]
+        return [sys.executable, *bench, LAYER, "--repeats", "3", "--json", str(output)]
     if processes := suite.load(name).processes:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [sys.executable, *launcher, *bench, "--suite", name, "--json", str(output)]
 
 
-def _layer_results(path: Path) -> tuple[Results, report.Sheet]:
-    saved = json.loads(path.read_bytes())
-    hardware, rows = saved["hardware"], saved["results"]
-    about = {"hardware": hardware["name"], "torch": saved["versions"].get("torch")}
-    results = Results(LAYER, "attention", hardware | about, complete=True)
-    lines = []
-    for row in rows:
-        figures = {"total_ms": row["median_seconds"] * 1e3, "peak_mb": row["peak_bytes"] / 1e6}
-        status = "ok" if row["error"] <= _LAYER_ERROR[saved["settings"]["dtype"]] else "wrong"
-        results.rows.append({"case": LAYER, "contender": row["name"], "status": status, **figures})
-        checks = [str(row["graphs"]), f"{row['error']:.0e}"]
-        lines.append([row["name"], *map(report.number, figures.values()), *checks])
-    notes = ["Every row: " + ", ".join(f"{k} {v}" for k, v in saved["settings"].items())]
-    notes += [f"{name} skipped: {reason}" for name, reason in saved["skipped"].items()]
-    headings = ["contender", "step ms", "peak MB", "graphs", "error"]
-    return results, report.Sheet(headings, lines, notes)
+def _saved(path: Path) -> Results | None:
+    """A file that this version cannot read must not stop the run that would replace it."""
+    try:
+        return Results.load(path) if path.is_file() else None
+    except ValueError as error:
+        typer.echo(f"{error}; its table stays empty until it is measured again", err=True)
+        return None
 
 
 def section(name: str, folder: Path) -> str:
     """A suite's targets beside its measured figures, then its rows."""
-    path, planned = folder / f"{name}.json", list[Row]()
+    results, planned = _saved(folder / f"{name}.json"), list[Row]()
     targets: Sequence[Target] = _LAYER_TARGETS
     if name != LAYER:
         chosen = suite.load(name)
         groups = chosen.groups(chosen.device or "cpu", chosen.processes or 1)
         planned = [case.row(c) for group in groups for case in group for c in case.contenders]
         targets = chosen.targets
-    if not path.is_file():
+    if results is None:
         verdicts = [v for target in targets for v in target.verdicts(planned)]
         return f"Not measured.\n\n{report.targets_sheet(verdicts).markdown()}\n"
-    if name == LAYER:
-        results, sheet = _layer_results(path)
-    else:
-        results = Results.load(path)
-        sheet = report.rows_sheet(results.rows)
     verdicts = [v for target in targets for v in target.verdicts(results.rows, planned)]
     unfinished = "" if results.complete else " The run was not finished."
     parts = [
         f"Measured on {report.describe(results.environment)}.{unfinished}",
         report.targets_sheet(verdicts).markdown(),
         "<details><summary>Every row</summary>",
-        sheet.markdown(),
+        report.rows_sheet(results.rows).markdown(),
         "</details>\n",
     ]
     return "\n\n".join(parts)

@@ -44,6 +44,10 @@ def _kernel(row: Row) -> str:
     return f"{row['backend']}: {name}" if "backend" in row else name
 
 
+def _is_layer(row: Row) -> bool:
+    return "compiler" in row
+
+
 # A row that lacks a figure leaves its cell empty, and a column of empty cells is left out.
 _COLUMNS: dict[str, Callable[[Row], str]] = {
     "compile s": lambda row: number(row["compile_ms"] / 1e3) if row["compile_ms"] else "",
@@ -51,6 +55,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "slowest pack ms": _field("worst_plan_ms"),
     "forward ms": _time("forward"),
     "backward ms": _time("backward"),
+    "step ms": lambda row: _time("total")(row) if _is_layer(row) else "",
     "fresh step ms": _time("step"),
     "TFLOP/s": _field("tflops"),
     "of matmul": _field("share", "{:.0%}".format),
@@ -59,6 +64,8 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "worst": _field("worst_imbalance", "{:.3f}".format),
     "traffic": _field("traffic", "{:.3f}".format),
     "kernel": _kernel,
+    "graphs": lambda row: str(row["graphs"]) if _is_layer(row) else "",
+    "error": lambda row: f"{row['error']:.0e}" if _is_layer(row) else "",
 }
 
 
@@ -97,24 +104,34 @@ def rows_sheet(rows: Sequence[Row]) -> Sheet:
     keys = varying(rows)
     columns = {h: c for h, c in _COLUMNS.items() if any(_cell(c, row) for row in rows)}
     lines, notes = [], []
-    reasons: dict[tuple[str, str], list[str]] = defaultdict(list)
+    reasons: dict[tuple[str, str], list[Row]] = defaultdict(list)
     for row in rows:
         figures = [_cell(column, row) for column in columns.values()] or [""]
         if row["status"] != "ok":
             figures[0] = row["status"]
             why = f"{row['status']}: {row.get('reason')}"
-            reasons[row["contender"], why].append(label(row, keys[:-1]))
+            reasons[row["contender"], why].append(row)
         elif row.get("recompiles"):
             notes.append(f"{label(row, keys)}: compiled {row['recompiles']} more while timed")
         lines.append([*(_text(row.get(key)) for key in keys), *figures])
-    for (contender, why), cases in reasons.items():
-        is_always = len(cases) == sum(row["contender"] == contender for row in rows)
-        notes.append(f"{contender}{'' if is_always else ' on ' + '; '.join(cases)} {why}")
+    for (contender, why), affected in reasons.items():
+        others = [row for row in rows if row["contender"] == contender and row not in affected]
+        notes.append(f"{contender}{_where(affected, others, keys[:-1])} {why}")
     shared = [k for k in IDENTITY if k not in keys and rows and k in rows[0]]
+    shared += [k for k in ("variant", "experts", "compiler") if rows and _is_layer(rows[0])]
     common = ", ".join(f"{key} {_text(rows[0][key])}" for key in shared)
     return Sheet(
         [*keys, *(columns or ["status"])], lines, [f"Every row: {common}"] * bool(shared) + notes
     )
+
+
+def _where(affected: Sequence[Row], others: Sequence[Row], keys: Sequence[str]) -> str:
+    """Name the affected rows by one field, if one tells them from the others."""
+    for chosen in (*([key] for key in keys), keys):
+        names = dict.fromkeys(label(row, chosen) for row in affected)
+        if not any(label(row, chosen) in names for row in others):
+            break
+    return f" on {'; '.join(names)}" if others else ""
 
 
 def targets_sheet(verdicts: Iterable[Verdict]) -> Sheet:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flexattn_zoo.bench.case import CONTENDERS, Row
+from flexattn_zoo.bench.case import CONTENDERS, LAYER, Row
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,8 @@ class Results:
             if version == FORMAT_VERSION:
                 results = Results(**content)
                 required = {"case", "contender", "status", "tokens"}
-                if results.kind in CONTENDERS and all(required <= r.keys() for r in results.rows):
+                is_known = results.kind in (*CONTENDERS, LAYER)
+                if is_known and all(required <= row.keys() for row in results.rows):
                     return results
                 raise KeyError
         except OSError as error:
@@ -41,6 +42,9 @@ class Results:
         raise ValueError(
             f"{path} has format version {version!r}, and this flexattn-zoo reads {FORMAT_VERSION}"
         )
+
+    def add(self, row: Row) -> None:
+        self.rows.append({key: _rounded(value) for key, value in row.items()})
 
     def save_json(self, path: Path) -> None:
         write(path, json.dumps({"format_version": FORMAT_VERSION} | asdict(self), indent=1) + "\n")
@@ -52,12 +56,20 @@ class Results:
         text = io.StringIO()
         writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
-        writer.writerows({k: _inert(v) for k, v in (about | row).items()} for row in self.rows)
+        writer.writerows({k: _cell(v) for k, v in (about | row).items()} for row in self.rows)
         write(path, text.getvalue())
 
 
-def _inert(value: Any) -> Any:
-    """Spreadsheets run text that starts like a formula."""
+def _rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_rounded, value))
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    # Spreadsheets run text that starts like a formula.
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from flexattn_zoo import shipped
 from flexattn_zoo.bench import case as cases
 from flexattn_zoo.bench.case import Case, Shape, one_of, positive
@@ -87,7 +85,7 @@ class Suite:
 
 def _is_new(case: Case, contender: str, seen: dict[tuple[Any, ...], Any]) -> bool:
     key = tuple(map(case.row(contender).get, cases.IDENTITY))
-    inputs, is_new = [getattr(case, name) for name in cases.INPUTS], key not in seen
+    inputs, is_new = [getattr(case, name, None) for name in cases.INPUTS], key not in seen
     if seen.setdefault(key, inputs) != inputs:
         raise ValueError(f"two cases with different inputs are called {case.name!r}; rename one")
     return is_new
@@ -116,13 +114,13 @@ def _checked(axis: str, value: Any) -> Any:
 
 def _cases(kind: str, sweep: Mapping[str, Any], device: str, processes: int) -> Iterator[Case]:
     given = sweep.get("contenders", default_contenders(kind, device, processes))
-    data = sweep.get("data", {})
+    data, documents = sweep.get("data", {}), sweep.get("documents", Case.documents)
     if not isinstance(data, Mapping):
         raise ValueError(f"data must map names to texts such as integers:8, got {data!r}")
-    fixed = {
+    fixed: dict[str, Any] = {
         "dtype": "bfloat16" if device == "cuda" else "float32",
         "ranks": 8 if kind == "layouts" else processes,
-        "documents": sweep.get("documents", Case.documents),
+        "documents": ",".join(map(str, _listed("documents", documents))),
         "packs": positive("packs", sweep.get("packs", 1)),
         "repeats": positive("repeats", sweep.get("repeats", 20 if device == "cuda" else 5)),
         "fresh": _flag(sweep, "fresh"),
@@ -169,10 +167,12 @@ def _example_or(text: str) -> str:
 
 def load(name: str) -> Suite:
     """The suite in a YAML file, or the shipped one of that name."""
+    from flexattn_zoo.config import _parse_yaml
+
     path = shipped.find("benchmarks", name)
     try:
-        return _from_mapping(path, yaml.safe_load(path.read_bytes()))
-    except (ValueError, yaml.YAMLError) as error:
+        return _from_mapping(path, _parse_yaml(path.read_bytes()))
+    except ValueError as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
 
 
@@ -190,7 +190,7 @@ def _from_mapping(path: Path, content: Any) -> Suite:
     return Suite(
         path.stem,
         tuple({**shared, **sweep} for sweep in sweeps),
-        str(content.get("title", "")),
+        str(content.get("title") or ""),
         **{k: content[k] for k in ("kind", "device", "threads", "processes") if k in content},
         imports=tuple(path.parent / str(file) for file in imports),
         targets=tuple(map(Target.parse, targets)),

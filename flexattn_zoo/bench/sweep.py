@@ -36,6 +36,8 @@ class Sweep:
         self.planned: list[Row] = [c.row(name) for c in everything for name in c.contenders]
         self.groups = [[*map(_parsed, g)] for g in suite.groups(self.device, processes, only)]
         _refuse_unread_data(everything)
+        for target in suite.targets:
+            target.require_rows(self.planned)
         for group in self.groups:
             for case in group:
                 _KINDS[suite.kind].validate(case)
@@ -49,7 +51,7 @@ class Sweep:
             self.results.environment = machine.environment(members.device, members.size)
             for group in self.groups:
                 for row in _KINDS[self.suite.kind].measure(group, members, say):
-                    self.results.rows.append({key: _rounded(x) for key, x in row.items()})
+                    self.results.add(row)
                 self.results.complete = group is self.groups[-1]
                 after_group()
         return self.results
@@ -59,10 +61,6 @@ def _parsed(case: Case) -> Case:
     if case.kind == "planner" and "(" not in case.variant:
         return replace(case, packed=case.variant in masks.PACKED)
     return replace(case, packed=fz.parse(case.variant).reads_documents)
-
-
-def _rounded(value: Any) -> Any:
-    return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
 def _refuse_unread_data(cases: Sequence[Case]) -> None:

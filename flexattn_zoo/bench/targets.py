@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from flexattn_zoo.bench.case import IDENTITY, Row, one_of
+from flexattn_zoo.bench.case import FIGURES, IDENTITY, Row, one_of
 
 _COMBINE = ("each", "geomean")
+_RATES = ("tflops", "share")  # figures of which more is better
 
 
 class Verdict(NamedTuple):
@@ -26,6 +27,7 @@ class Target:
 
     With `against`, each row is set beside the row that differs from it in just those fields, or
     the best of several. The figure is then the row's over that one's, or the inverse if `speedup`.
+    Times of rows that took turns are divided round by round, and the median of that is taken.
     """
 
     goal: str
@@ -46,17 +48,34 @@ class Target:
             one_of("target key", key, [f.name for f in fields(Target)])
         target = Target(**given)
         one_of("way to combine", target.combine, _COMBINE)
+        one_of("figure", target.figure, FIGURES)
+        if target.per is not None:
+            one_of("figure to divide by", target.per, (*FIGURES, "tokens", "batch", "ranks"))
+        if not isinstance(target.speedup, bool):
+            raise ValueError(f"speedup must be true or false, got {target.speedup!r}")
         for selector in (target.rows, target.against):
             if not isinstance(selector, Mapping):
                 raise ValueError(f"rows and against must be mappings, got {selector!r}")
             for key in selector:
                 one_of("field to select by", key, IDENTITY)
         bounds = [bound for bound in (target.at_least, target.at_most) if bound is not None]
-        if len(bounds) != 1 or type(bounds[0]) not in (int, float):
+        if len(bounds) != 1:
             raise ValueError(f"the target {target.goal!r} needs one number: at_least or at_most")
+        if type(bounds[0]) not in (int, float):
+            raise ValueError(
+                f"the target {target.goal!r} has the bound {bounds[0]!r}; write a plain number "
+                "such as 1000 or 2.5, without quotes or an exponent"
+            )
         if target.speedup and not target.against:
             raise ValueError(f"the target {target.goal!r} is a speedup, so it needs 'against'")
         return target
+
+    def require_rows(self, planned: Sequence[Row]) -> None:
+        """A mistyped name would leave the target unmeasured for ever."""
+        if not (chosen := self.selected(planned)):
+            raise ValueError(f"the target {self.goal!r} selects no row: {self.rows}")
+        if self.against and not any(self.baselines(row, planned) for row in chosen):
+            raise ValueError(f"the target {self.goal!r} has no row to be against: {self.against}")
 
     def selected(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if _matches(row, self.rows)]
@@ -80,22 +99,33 @@ class Target:
             for row, value in zip(chosen, values, strict=True)
         ]
 
-    def _figure(self, row: Row) -> float | None:
-        if row["status"] != "ok" or row.get(self.figure) is None:
-            return None
-        return row[self.figure] / (row[self.per] if self.per else 1)
+    def _figures(self, row: Row, by_round: bool = False) -> list[float]:
+        """The figure, if the row has it, or with `by_round` its samples."""
+        divisor = row.get(self.per) if self.per else 1
+        if row["status"] != "ok" or row.get(self.figure) is None or not divisor:
+            return []
+        samples = row.get(self.figure.removesuffix("_ms") + "_samples_ms", ())
+        return [value / divisor for value in (samples if by_round else [row[self.figure]])]
+
+    def _ratio(self, row: Row, other: Row) -> float:
+        ours, theirs = (self._figures(r, by_round=True) for r in (row, other))
+        took_turns = "timed_at" in row and row["timed_at"] == other.get("timed_at")
+        if not (took_turns and len(ours) == len(theirs) > 0):
+            ours, theirs = self._figures(row), self._figures(other)
+        return statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
     def _value(self, row: Row, rows: Sequence[Row]) -> float | None:
-        own = self._figure(row)
+        own = next(iter(self._figures(row)), None)
         if own is None or not self.against:
             return own
         baselines = self.baselines(row, rows)
-        others = [f for other in baselines if (f := self._figure(other))]
+        ratios = [self._ratio(row, other) for other in baselines if any(self._figures(other))]
         # Beating a baseline that was compiling on the clock, or the rest of them, proves nothing.
         spoilt = any(o.get("recompiles") or o["status"] in ("wrong", "failed") for o in baselines)
-        if not others or not own or spoilt:
+        if not ratios or not own or spoilt:
             return None
-        return min(others) / own if self.speedup else own / min(others)
+        against_best = min(ratios) if self.figure.endswith(_RATES) else max(ratios)
+        return 1 / against_best if self.speedup else against_best
 
     def _verdict(self, goal: str, value: float | None, rows: Sequence[Row]) -> Verdict:
         unit = "x" if self.against else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import gc
 import statistics
 import time
@@ -24,14 +25,14 @@ T = TypeVar("T")
 def wall(action: Callable[[], T], device: torch.device) -> tuple[T, float]:
     """The result, and the milliseconds until the device had finished too."""
 
-    def now() -> float:
+    def seconds() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    started = now()
+    started = seconds()
     result = action()
-    return result, (now() - started) * 1e3
+    return result, (seconds() - started) * 1e3
 
 
 @contextlib.contextmanager
@@ -104,13 +105,18 @@ def slowest(own: dict[Hashable, list[float]], team: Team) -> dict[Hashable, list
     }
 
 
-def summary(name: str, samples: Sequence[float]) -> dict[str, float]:
-    """The median, and as the spread the interquartile range, which one sample does not have."""
-    figures = {f"{name}_ms": statistics.median(samples)}
+def summary(name: str, samples: Sequence[float]) -> dict[str, Any]:
+    """The median, the samples, and as the spread their interquartile range, if there are two."""
+    figures = {f"{name}_ms": statistics.median(samples), f"{name}_samples_ms": list(samples)}
     if len(samples) > 1:
         low, _, high = statistics.quantiles(samples, n=4, method="inclusive")
         figures[f"{name}_spread_ms"] = high - low
     return figures
+
+
+def now() -> str:
+    """For `timed_at`, which is the same in the rows that took turns, and in no others."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
 
 
 def in_turns(items: Sequence[T], round_number: int) -> list[T]:

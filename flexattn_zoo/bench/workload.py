@@ -13,6 +13,7 @@ from torch import Tensor
 
 import flexattn_zoo as fz
 from flexattn_zoo.bench.case import Case, Shape, document_lengths
+from flexattn_zoo.bench.data import read_data
 from flexattn_zoo.planning.binding import Binding
 from flexattn_zoo.planning.context import Context
 from flexattn_zoo.variants import registry
@@ -37,7 +38,8 @@ class Workload:
             for key, param in self.variant.params().items()
         }
 
-    def _leaf(self, name: str, value: Tensor) -> Tensor:
+    def _leaf(self, name: str, value: Any) -> Tensor:
+        value = torch.as_tensor(value)
         if not value.is_floating_point():
             raise ValueError(f"the data {name!r} holds {value.dtype}, so it cannot be learned")
         return torch.nn.Parameter(value.to(self.device, torch.float32), self.trains)
@@ -65,9 +67,11 @@ class Workload:
             f"--data {name}=integers:N or {name}=normal"
         )
 
-    def _drawn(self, name: str, spec: str, layout: Layout) -> Tensor:
+    def _drawn(self, name: str, spec: str, layout: Layout) -> Any:
         if Path(spec).suffix or os.path.isfile(spec):
-            return read_data(Path(spec), name)[name]
+            if name not in (saved := read_data(Path(spec))):
+                raise ValueError(f"{spec} holds no {name!r}")
+            return saved[name]
         case = self.case
         count = sum(map(len, Batch(self).lengths)) if self.variant.reads_documents else case.batch
         sizes = {"row": case.batch, "head": self.shape.heads, "pair": 1, "document": count}
@@ -93,20 +97,6 @@ class Workload:
     def leaves(self) -> list[Tensor]:
         """What needs gradients besides q, k and v."""
         return [*self.learned.values(), *self.params.values()]
-
-
-def read_data(path: Path, *required: str) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise ValueError(f"there is no data file {path}")
-    try:
-        found = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception:  # torch raises many kinds for a file that is not its own
-        found = None
-    if not (isinstance(found, dict) and all(isinstance(x, Tensor) for x in found.values())):
-        raise ValueError(f"{path} must hold a dict of tensors, written by torch.save")
-    for name in sorted(set(required) - found.keys()):
-        raise ValueError(f"{path} holds no {name!r}")
-    return {str(name): x.detach() for name, x in found.items()}
 
 
 class Batch:

@@ -1,6 +1,5 @@
 """`flexattn-zoo bench`: run a sweep, and show, compare or plot saved results."""
 
-import itertools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -8,14 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column, Table
+from rich.table import Column
 from typer.core import TyperGroup
 
 from flexattn_zoo import shipped
 from flexattn_zoo.bench import case, report, suite
-from flexattn_zoo.bench.layer_cli import layer
+from flexattn_zoo.bench.data import read_data
 from flexattn_zoo.bench.results import Results, check_writable
+from flexattn_zoo.cli import inputs, output
 from flexattn_zoo.cli.common import Imports, console, friendly, import_files
+from flexattn_zoo.cli.layer import layer
+from flexattn_zoo.cli.tune import tune
 
 if TYPE_CHECKING:
     from flexattn_zoo.bench.sweep import Sweep
@@ -56,7 +58,8 @@ def run(
     only: Annotated[Texts, _option("--only", "CASE", "Run just this case of the suite.")] = None,
     imports: Imports = None,
     tokens: Annotated[
-        Texts, typer.Option("--tokens", "-n", metavar="N", help="Sequence lengths. [default: 4096]")
+        Texts,
+        typer.Option("--tokens", "-n", metavar="N", help="The documents' length, or else 4096."),
     ] = None,
     batch: Annotated[Texts, _option("--batch", "N", "Rows in a batch. [default: 1]")] = None,
     shape: Annotated[
@@ -70,14 +73,7 @@ def run(
     exchange: Annotated[
         Texts, _several("--exchange", "NAME", case.EXCHANGES, "Under torchrun.")
     ] = None,
-    documents: Annotated[
-        str | None,
-        _option(
-            "--documents",
-            "LAW",
-            "Their lengths: uniform:500:1100 (the default), lognormal:2048:1.3:65536 or 300,700.",
-        ),
-    ] = None,
+    documents: inputs.Documents = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Also time whole steps, each planned on new documents.")
     ] = False,
@@ -93,8 +89,8 @@ def run(
     ] = None,
     device: Annotated[str | None, _option("--device", "NAME", "cpu or cuda.")] = None,
     threads: Annotated[int | None, _option("--threads", "N", "Threads in each process.")] = None,
-    json: Annotated[Path | None, _option("--json", "FILE", "Save the results.")] = None,
-    csv: Annotated[Path | None, _option("--csv", "FILE", "Save the rows as a table.")] = None,
+    json: output.Json = None,
+    csv: output.Csv = None,
 ) -> None:
     """Check, then time, every combination of variants, sizes and contenders.
 
@@ -104,7 +100,7 @@ def run(
     \b
     flexattn-zoo bench 'sliding_window(512) & alibi()' --tokens 2048,8192
     flexattn-zoo bench --suite sparse --json sparse.json
-    flexattn-zoo bench show | compare | plot | layer --help
+    flexattn-zoo bench show | compare | plot | layer | tune --help
     """
     settings: dict[str, Any] = {
         "variants": variants,
@@ -117,11 +113,9 @@ def run(
     settings = {key: value for key, value in settings.items() if value not in (None, [])}
     if not (suite_name or variants):
         raise ValueError("give a variant, such as 'causal()', or --suite NAME")
-    paths = [path for path in (json, csv) if path is not None]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("--json and --csv name the same file")
-    for path in paths:
-        check_writable(path)
+    if documents and not (tokens or suite_name) and (lengths := case.listed_lengths(documents)):
+        settings["tokens"] = sum(lengths)
+    output.check_files(json, csv)
     chosen = suite.load(suite_name) if suite_name else suite.Suite("", ({},))
     for key, value in {"device": device, "threads": threads}.items():
         if value not in (None, getattr(chosen, key)):
@@ -160,8 +154,6 @@ def _data(texts: Texts) -> dict[str, str] | None:
             name, _, law = text.partition("=")
             data[name] = law
         else:
-            from flexattn_zoo.bench.workload import read_data
-
             data |= dict.fromkeys(read_data(Path(text)), text)
     return data or None
 
@@ -199,18 +191,14 @@ def _run_and_report(sweep: "Sweep", json: Path | None, csv: Path | None) -> None
     progress = Progress(*columns, console=errors, **options)  # type: ignore[arg-type]
     task = progress.add_task("", total=len(sweep.groups))
 
-    def save() -> None:
-        if json and results.rows:
-            results.save_json(json)
-        if csv and results.rows:
-            results.save_csv(csv)
+    keys = dict.fromkeys(["case", *report.varying(sweep.planned)[:-1]])
 
     def after_group() -> None:
-        save()
+        output.save(results, json, csv)
         progress.advance(task)
         if not errors.is_terminal:
             done = f"{progress.tasks[0].completed:.0f}/{len(sweep.groups)}"
-            errors.print(f"[{done}] {report.label(results.rows[-1], ('case', 'tokens'))} tokens")
+            errors.print(f"[{done}] {report.label(results.rows[-1], keys)}")
 
     try:
         with progress:
@@ -218,63 +206,39 @@ def _run_and_report(sweep: "Sweep", json: Path | None, csv: Path | None) -> None
                 lambda text: progress.update(task, description=text, refresh=True), after_group
             )
     except KeyboardInterrupt:
-        save()
+        output.save(results, json, csv)
         errors.print(f"Interrupted after {len(results.rows)} rows.")
         raise typer.Exit(130) from None
     finally:
         if results.rows:
-            _print_results(results)
+            output.print_results(results)
     verdicts = [v for t in sweep.suite.targets for v in t.verdicts(results.rows, sweep.planned)]
     if any(verdict.met is not None for verdict in verdicts):
-        _print(report.targets_sheet(verdicts))
-    if any(row["status"] in ("wrong", "failed") for row in results.rows):
-        raise typer.Exit(1)
-
-
-def _print(sheet: report.Sheet) -> None:
-    table, out = Table(box=None, pad_edge=False), console()
-    for heading in sheet.headings:
-        table.add_column(heading, overflow="fold", no_wrap=heading == "contender")
-    for line in sheet.lines:
-        table.add_row(*line)
-    out.print(table)
-    out.print("\n".join(["", *sheet.notes, ""]) if sheet.notes else "")
-
-
-def _print_results(results: Results) -> None:
-    unfinished = "" if results.complete else " (the sweep was not finished)"
-    console().print(f"{report.describe(results.environment)}{unfinished}\n")
-    sheet = report.rows_sheet(results.rows)
-    columns = zip(sheet.headings, *sheet.lines, strict=True)
-    if sum(2 + max(map(len, column)) for column in columns) <= console().width:
-        _print(sheet)
-        return
-    for name, rows in itertools.groupby(results.rows, lambda row: row["case"]):
-        console().print(name, style="bold")
-        _print(report.rows_sheet(list(rows)))
+        output.print_sheet(report.targets_sheet(verdicts))
+    output.exit_on_faults(results)
 
 
 def show(file: Path) -> None:
     """Print a result file's table."""
-    _print_results(Results.load(file))
+    output.print_results(Results.load(file))
 
 
 def compare(before: Path, after: Path, figure: Figure = None) -> None:
     """Set two result files side by side, row by row."""
-    _print(report.comparison(Results.load(before), Results.load(after), figure))
+    output.print_sheet(report.comparison(Results.load(before), Results.load(after), figure))
 
 
 def plot(
     file: Path,
-    output: Annotated[Path, typer.Argument(help="A .png, .svg or .pdf file.")],
+    picture: Annotated[Path, typer.Argument(help="A .png, .svg or .pdf file.")],
     figure: Figure = None,
 ) -> None:
     """Draw a result file: curves over the length if it was swept, bars otherwise."""
     from flexattn_zoo.bench.plot import draw
 
-    case.one_of("picture format", output.suffix.lower(), (".png", ".svg", ".pdf"))
-    check_writable(output)
-    draw(Results.load(file), figure).savefig(output, dpi=150)
+    case.one_of("picture format", picture.suffix.lower(), (".png", ".svg", ".pdf"))
+    check_writable(picture)
+    draw(Results.load(file), figure).savefig(picture, dpi=150)
 
 
 app.command()(friendly(run))
@@ -282,3 +246,4 @@ app.command()(friendly(show))
 app.command()(friendly(compare))
 app.command()(friendly(plot))
 app.command()(friendly(layer))
+app.command()(friendly(tune))

@@ -47,10 +47,11 @@ def check(
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
     variants = list(dict.fromkeys(inputs.config_of(source, imports).variants))
-    given, cuts = inputs.tensors("--data", data), inputs.boundaries(documents, None)
+    lengths = None if tokens is None else inputs.numbers("--tokens", tokens)
+    given, cuts = inputs.tensors(data), inputs.boundaries(documents, max(lengths or [0]))
     inputs.refuse_unread(variants, cuts, given)
     options: dict[str, Any] = {
-        "lengths": None if tokens is None else inputs.numbers("--tokens", tokens),
+        "lengths": lengths,
         "forbid": forbid or (),
         "backends": backend or fz.backends.NAMES,
         "dtype": dtype and getattr(torch, dtype),

@@ -49,7 +49,7 @@ def explain(
         "head_dim": head_dim or model.head_dim or 64,
         "v_head_dim": None if head_dim else model.v_head_dim,
     }
-    tensors = inputs.tensors("--data", data)
+    tensors = inputs.tensors(data)
     each = inputs.keywords(config.variants, tokens, batch, shape["heads"], cuts, tensors)
     options = {"dtype": getattr(torch, dtype), "training": not inference, "dropout_p": dropout}
     reports = [

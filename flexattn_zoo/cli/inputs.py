@@ -1,12 +1,14 @@
 """The variants and the data that `show`, `explain` and `check` work on."""
 
-import pickle
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from flexattn_zoo.bench.case import document_lengths, listed_lengths, positive
+from flexattn_zoo.bench.data import read_data
 from flexattn_zoo.cli.common import console, load
 
 if TYPE_CHECKING:
@@ -15,7 +17,11 @@ if TYPE_CHECKING:
 
 Documents = Annotated[
     str | None,
-    typer.Option(metavar="N,N,...", help="The lengths of the packed documents."),
+    typer.Option(
+        metavar="LENGTHS",
+        help="The packed documents' lengths: 300,700, which repeat to fill --tokens, or drawn as "
+        "uniform:500:1100 or lognormal:MEDIAN:SIGMA:LONGEST.",
+    ),
 ]
 DataFile = Annotated[
     Path | None,
@@ -45,31 +51,19 @@ def numbers(option: str, text: str) -> list[int]:
         raise ValueError(f"{option} takes integers such as 300,500, got {text!r}") from None
 
 
-def tensors(option: str, path: Path | None) -> dict[str, Any]:
-    import torch
-
-    if path is None:
-        return {}
-    try:
-        found = torch.load(path.expanduser(), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
-        found = None
-    if not isinstance(found, dict):
-        raise ValueError(f"{option} takes a dict of tensors saved with torch.save; {path} is none")
-    return found
+def tensors(path: Path | None) -> dict[str, Any]:
+    return {} if path is None else read_data(path)
 
 
 def boundaries(documents: str | None, tokens: int | None) -> list[int] | None:
+    """`cu_seqlens` for `--documents`. Without `--tokens`, listed lengths make one row."""
     if documents is None:
         return None
-    cuts = [0]
-    for length in numbers("--documents", documents):
-        if length < 0:
-            raise ValueError(f"--documents takes lengths, and {length} is negative")
-        cuts.append(cuts[-1] + length)
-    if tokens not in (None, cuts[-1]):
-        raise ValueError(f"--documents adds up to {cuts[-1]:,} tokens, but there are {tokens:,}")
-    return cuts
+    tokens = tokens or sum(listed_lengths(documents))
+    lengths = document_lengths(documents, positive("the length", tokens or 1), seed=0)
+    if not tokens:
+        raise ValueError(f"--documents {documents} draws lengths, so it needs --tokens")
+    return [0, *itertools.accumulate(lengths)]
 
 
 def refuse_unread(

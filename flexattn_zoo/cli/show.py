@@ -70,9 +70,7 @@ def show(
     cuts = inputs.boundaries(documents, tokens)
     tokens = cuts[-1] if cuts else tokens or max(map(telling_length, config.variants))
     heads = heads or (config.model and config.model.heads) or 8
-    each = inputs.keywords(
-        config.variants, tokens, batch, heads, cuts, inputs.tensors("--data", data)
-    )
+    each = inputs.keywords(config.variants, tokens, batch, heads, cuts, inputs.tensors(data))
     if ranks is not None:
         for name in chosen:
             option = "qk" if name in ("q", "k") else name
@@ -103,7 +101,7 @@ def _selection(option: str, text: str | None) -> slice | list[int] | None:
 
 
 def _q_and_k(path: Path) -> dict[str, Any]:
-    found = inputs.tensors("--qk", path)
+    found = inputs.tensors(path)
     if set(found) != {"q", "k"} or any(getattr(x, "ndim", 0) != 4 for x in found.values()):
         raise ValueError(f"{path} must hold just 'q' and 'k', [batch, heads, tokens, dim] each")
     return found

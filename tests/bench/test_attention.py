@@ -12,6 +12,7 @@ import torch
 from flexattn_zoo.bench import machine, peers, record, timing
 from flexattn_zoo.bench.case import Case, document_lengths
 from flexattn_zoo.bench.contenders import Contender
+from flexattn_zoo.bench.kernel_name import kernel_name
 from flexattn_zoo.bench.team import Team
 from flexattn_zoo.bench.workload import Batch, Workload
 from tests import oracle
@@ -43,7 +44,7 @@ def test_a_row_counts_visible_pairs_only():
             flops = row[f"{name}_tflops"] * 1e12 * row[f"{name}_ms"] / 1e3
             assert flops == pytest.approx(factor * pairs * 16, rel=1e-4)
             assert row[f"{name}_spread_ms"] >= 0
-        assert row["share"] == pytest.approx(row["tflops"] / row["matmul_tflops"], rel=1e-4)
+        assert row["share"] > 0 and len(row["total_samples_ms"]) == 3
         assert row["plan_ms"] > 0 and row["compile_ms"] == 0 and 0 < row["error"] < 1e-5
     assert rows["tiled"]["backend"] == "tiled"
     assert "scaled_dot_product" in rows["sdpa-dense"]["kernel"]
@@ -144,8 +145,39 @@ def test_contenders_take_turns_and_fresh_steps_get_new_documents():
 
 
 def test_the_spread_is_the_interquartile_range():
-    assert timing.summary("x", [5, 1, 100, 3, 2]) == {"x_ms": 3, "x_spread_ms": 3}
-    assert timing.summary("x", [5]) == {"x_ms": 5}
+    samples = [5, 1, 100, 3, 2]
+    assert timing.summary("x", samples) == {"x_ms": 3, "x_spread_ms": 3, "x_samples_ms": samples}
+    assert "x_spread_ms" not in timing.summary("x", [5])
+
+
+def test_the_share_is_the_median_of_the_rounds_shares():
+    times = {"forward": [1.0, 2.0, 8.0], "product": [1.0, 4.0, 2.0]}
+
+    def read(clock):
+        return {(0, name): ms for name, ms in times.items()} | {(0, "plan"): [1.0]}
+
+    with mock.patch.object(timing.Clock, "read", read):
+        row = rows_of(variants="causal()", contenders="auto", passes="forward", repeats=3)["auto"]
+    assert row["share"] == pytest.approx(row["tflops"] / row["matmul_tflops"], rel=1e-4)
+    times["product"] = [2.0, 4.0, 3.0]
+    with mock.patch.object(timing.Clock, "read", read):
+        drifted = rows_of(variants="causal()", contenders="auto", passes="forward", repeats=3)
+    assert drifted["auto"]["share"] == pytest.approx(2 * row["share"], rel=1e-4)
+
+
+def test_a_cpu_kernel_is_named_however_long_the_work_around_it_takes():
+    small, large = torch.ones(1, 2, 2), torch.ones(1 << 20)
+
+    def products():
+        return small.bmm(small), large.exp()
+
+    def compiled():
+        with torch.profiler.record_function("flexattn_zoo::cpu_kernel"):
+            pass
+        return products()
+
+    assert kernel_name(products, torch.device("cpu")) == "bmm"
+    assert kernel_name(compiled, torch.device("cpu")) == "C++ kernel"
 
 
 @pytest.mark.cuda

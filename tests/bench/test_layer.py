@@ -1,25 +1,25 @@
 """The layer benchmark, run as a user runs it, on a tiny layer."""
 
 import importlib.util
-import json
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
-from flexattn_zoo.bench import layer, layer_cli
+from flexattn_zoo.bench import layer
+from flexattn_zoo.bench.results import Results
+from flexattn_zoo.cli import app
 from tests.ranks import ROOT
 
-TINY = ["--tokens=512", "--hidden=32", "--heads=4", "--window=16", "--rounds=2"]
+TINY = ["--tokens=512", "--hidden=32", "--heads=4", "--window=16", "--repeats=2"]
 
 
 def measure(tmp_path, *options):
     path = tmp_path / "layer.json"
-    command = [sys.executable, "-m", "flexattn_zoo.bench.layer", *TINY, *options]
+    command = [sys.executable, "-m", "flexattn_zoo", "bench", "layer", *TINY, *options]
     env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     if "--compiler=inductor" in options:
         env = None
@@ -28,22 +28,41 @@ def measure(tmp_path, *options):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     assert "ours compiled" in done.stdout
-    result = json.loads(path.read_text())
-    return result, {row["name"]: row for row in result["results"]}
+    results = Results.load(path)
+    return results, {row["contender"]: row for row in results.rows if row["status"] == "ok"}
 
 
 @pytest.mark.slow
 def test_reports_time_memory_and_graphs_of_equal_layers(tmp_path):
     result, rows = measure(tmp_path, "--compiler=aot_eager")
-    assert result["format_version"] == 1
-    assert result["hardware"]["device"] == "cpu" and result["hardware"]["name"]
-    assert {"torch", "megatron-core"} <= set(result["versions"])
-    assert set(result["skipped"]) == {"TE eager", "TE compiled"}
+    assert result.environment["device"] == "cpu" and result.environment["hardware"]
+    assert {"torch", "megatron-core"} <= set(result.environment)
+    assert [row["status"] for row in result.rows if "TE" in row["contender"]] == ["skipped"] * 2
     graphs = {name: row["graphs"] for name, row in rows.items()}
     assert graphs == {"stock Megatron": 0, "ours eager": 0, "ours compiled": 1}
-    assert all(row["error"] < 1e-5 and len(row["step_seconds"]) == 2 for row in rows.values())
-    scores = 4 * 512 * 512 * 4  # bytes in one float32 score matrix for all heads
-    assert rows["stock Megatron"]["peak_bytes"] > scores > rows["ours compiled"]["peak_bytes"] > 0
+    assert all(row["error"] < 1e-5 and len(row["total_samples_ms"]) == 2 for row in rows.values())
+    scores = 4 * 512 * 512 * 4 / 1e6  # one float32 score matrix for all heads
+    assert rows["stock Megatron"]["peak_mb"] > scores > rows["ours compiled"]["peak_mb"] > 0
+    same = CliRunner().invoke(app, ["bench", "compare", *[str(tmp_path / "layer.json")] * 2])
+    assert same.output.count("1.00x") == 3
+
+
+WITHOUT_WEIGHTS = """
+from flexattn_zoo.bench import layer
+from flexattn_zoo.cli import main
+layer._copy_weights = lambda source, target: target.mlp.linear_fc2.weight.detach().add_(1)
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_wrong_layer_is_not_timed_and_sets_the_exit_code(tmp_path):
+    options = [*TINY, "--compiler=eager", f"--json={tmp_path / 'layer.json'}"]
+    command = [sys.executable, "-c", WITHOUT_WEIGHTS, "bench", "layer", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 1 and "ours eager wrong: it differs" in done.stdout
+    rows = Results.load(tmp_path / "layer.json").rows
+    assert [row["contender"] for row in rows if "total_ms" in row] == ["stock Megatron"]
 
 
 def test_peak_memory_is_the_high_water_mark():
@@ -63,13 +82,11 @@ def test_peak_memory_is_the_high_water_mark():
         ("--experts=1", "two experts"),
         ("--compiler=fast", "no backend 'fast'"),
         ("--json=missing/layer.json", "does not exist"),
-        ("--rounds=0", "--rounds"),
+        ("--repeats=0", "--repeats"),
     ],
 )
 def test_bad_options_fail_before_any_work(option, message):
-    app = typer.Typer(rich_markup_mode=None)
-    app.command()(layer_cli.layer)
-    outcome = CliRunner().invoke(app, [option])
+    outcome = CliRunner().invoke(app, ["bench", "layer", option])
     assert outcome.exit_code == 2 and message in outcome.output
 
 
@@ -79,6 +96,6 @@ def test_bad_options_fail_before_any_work(option, message):
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs Megatron")
 def test_contenders_agree_on_a_gpu(tmp_path):
     result, rows = measure(tmp_path, "--hidden=256", "--compiler=inductor")
-    assert len(rows) + len(result["skipped"]) == 5
+    assert len(result.rows) == 5
     assert rows["ours compiled"]["graphs"] == 1
     assert all(row["error"] < 4 * torch.finfo(torch.bfloat16).eps for row in rows.values())

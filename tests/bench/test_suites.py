@@ -12,6 +12,7 @@ import flexattn_zoo as fz
 from flexattn_zoo import backends, shipped
 from flexattn_zoo.bench import case, gpu_check, peers, record, suite
 from flexattn_zoo.bench.results import Results
+from flexattn_zoo.bench.sweep import Sweep
 from flexattn_zoo.bench.targets import Target
 from flexattn_zoo.cli.common import import_files
 from flexattn_zoo.variants import catalog, registry
@@ -89,6 +90,32 @@ def test_a_target_is_read_against_the_best_peer_that_ran():
     assert read(list("ac"), combine="geomean", at_least=3) == [("not measured", None)]
 
 
+def test_rows_that_took_turns_are_compared_round_by_round():
+    rows = [row("a", "us", 2), row("a", "x", 3)]
+    rows[0] |= {"total_samples_ms": [1, 2, 6], "timed_at": "noon"}
+    rows[1] |= {"total_samples_ms": [2, 4, 3], "timed_at": "noon"}
+    target = Target("g", "total_ms", {"contender": "us"}, {"contender": "x"}, True, at_least=2)
+    assert target.verdicts(rows)[0].measured == "2x"
+    rows[1]["timed_at"] = "night"
+    assert target.verdicts(rows)[0].measured == "1.5x"
+
+
+def test_the_best_of_several_rates_is_the_highest():
+    rows = [row("a", name, 1) | {"tflops": rate} for name, rate in (("us", 4), ("x", 2), ("y", 8))]
+    target = Target("g", "tflops", {"contender": "us"}, {"contender": ["x", "y"]}, at_least=1)
+    assert target.verdicts(rows)[0].measured == "0.5x"
+
+
+def test_a_suite_may_list_its_documents(tmp_path):
+    (tmp_path / "own.yaml").write_text(
+        "{device: cpu, sweeps: [{variants: documents(), documents: [300, 700]}]}"
+    )
+    assert cases_of(str(tmp_path / "own.yaml"))[0].documents == "300,700"
+
+
+TARGET = "{sweeps: [{variants: {a: causal()}}], targets: [{goal: g, figure: total_ms, %s}]}"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -102,13 +129,21 @@ def test_a_target_is_read_against_the_best_peer_that_ran():
         ("sweeps: [{variants: causal(), fresh: 'no'}]", "true or false"),
         ("sweeps: [{variants: causal(), packs: 2}]", "unknown setting for attention 'packs'"),
         ("sweeps: [{variants: {a: causal()}}, {variants: {a: full()}}]", "rename one"),
-        ("{sweeps: [{}], targets: [{goal: g, figure: f, rows: {}}]}", "needs one number"),
+        ("sweeps: [{variants: causal(), tokens: 8, tokens: 9}]", "'tokens' is given twice"),
+        ("sweeps:\n\t- variants: causal()", "line 2, column 1: YAML does not allow a tab"),
+        (TARGET % "rows: {}", "needs one number"),
+        (TARGET % "rows: {}, at_most: 1e3", "the bound '1e3'"),
+        (TARGET.replace("total_ms", "total") % "rows: {}, at_most: 1", "did you mean 'total_ms'"),
+        (TARGET % "rows: {}, per: pair, at_most: 1", "did you mean 'pairs'"),
+        (TARGET % "rows: {}, speedup: 'no', at_most: 1", "true or false"),
+        (TARGET % "rows: {case: b}, at_most: 1", "selects no row"),
+        (TARGET % "rows: {case: a}, against: {case: b}, at_most: 1", "no row to be against"),
     ],
 )
 def test_a_bad_suite_is_refused(tmp_path, text, message):
     (tmp_path / "bad.yaml").write_text(text)
     with pytest.raises(ValueError, match=message):
-        suite.load(str(tmp_path / "bad.yaml")).groups("cpu", 1)
+        Sweep(suite.load(str(tmp_path / "bad.yaml")))
 
 
 def test_the_page_holds_the_saved_results():
@@ -186,18 +221,20 @@ def test_a_part_whose_tests_all_skip_has_not_passed():
 
 
 def test_a_wrong_layer_meets_no_target(tmp_path):
-    figures = {"stock Megatron": (9, 0), "ours eager": (2, 1e-7), "ours compiled": (1, 0.1)}
-    rows = [
-        {"name": name, "median_seconds": cost, "peak_bytes": cost, "graphs": 0, "error": error}
-        for name, (cost, error) in figures.items()
-    ]
-    saved = {"hardware": {"name": "chip"}, "versions": {}, "skipped": {}, "results": rows}
-    saved["settings"] = {"dtype": "torch.float32"}
-    (tmp_path / "layer.json").write_text(json.dumps(saved))
-    assert record.section("layer", tmp_path).count("| wrong | NO |") == 3
-    rows[2]["error"] = 1e-7
-    (tmp_path / "layer.json").write_text(json.dumps(saved))
+    costs = {"stock Megatron": 9, "ours eager": 2, "ours compiled": 1}
+    rows = [row("layer", name, cost) | {"peak_mb": cost} for name, cost in costs.items()]
+    results = Results("layer", "layer", {}, rows, True)
+    results.save_json(tmp_path / "layer.json")
     assert record.section("layer", tmp_path).count("| yes |") == 3
+    rows[2]["status"] = "wrong"
+    results.save_json(tmp_path / "layer.json")
+    assert record.section("layer", tmp_path).count("| wrong | NO |") == 3
+
+
+def test_an_unreadable_result_does_not_stop_its_replacement(tmp_path, capsys):
+    (tmp_path / "sparse.json").write_text('{"format_version": 0}')
+    assert record.section("sparse", tmp_path).startswith("Not measured")
+    assert "format version 0" in capsys.readouterr().err
 
 
 def test_a_part_that_overruns_is_stopped(tmp_path):

@@ -49,6 +49,7 @@ def test_the_files_hold_every_combination_and_the_machine(saved):
     lines = list(csv.DictReader(saved.with_suffix(".csv").read_text().splitlines()))
     assert [(int(line["tokens"]), line["contender"]) for line in lines] == expected
     assert float(lines[0]["forward_ms"]) == content["rows"][0]["forward_ms"]
+    assert len(lines[0]["forward_samples_ms"].split()) == 2
     assert lines[2]["torch"] == torch.__version__ and lines[2]["reason"] == "needs a GPU"
     assert "sdpa-dense" in bench("show", saved).output
 
@@ -116,11 +117,24 @@ def test_a_failed_row_sets_the_exit_code():
 def test_a_users_variant_with_its_data(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "factories", dict(registry.factories))
     (tmp_path / "own.py").write_text(OWN)
-    torch.save({"voice": torch.arange(64)[None] % 4}, tmp_path / "data.pt")
+    torch.save({"voice": [[n % 4 for n in range(64)]]}, tmp_path / "data.pt")
     words = ["same_voice()", "--import", tmp_path / "own.py", "-n", "64", *SMALL, "--peer=none"]
     assert "--data voice=integers:N" in bench(*words).output
     assert bench(*words, "--data", tmp_path / "data.pt", "--json", tmp_path / "r").exit_code == 0
     assert Results.load(tmp_path / "r").rows[0]["pairs"] == 2 * 64 * 16
+
+
+def test_listed_documents_set_the_length_as_in_the_other_commands(tmp_path):
+    words = ["documents()", "--documents", "10, 30", *SMALL, "--peer=none", "--json"]
+    for more, pairs in (([], 100 + 900), (["-n", "55"], 100 + 900 + 100 + 25)):
+        assert bench(*words, tmp_path / "r", *more).exit_code == 0
+        assert Results.load(tmp_path / "r").rows[0]["pairs"] == 2 * pairs
+
+
+def test_a_reason_names_its_rows_briefly():
+    result = bench("causal()", "chunked(8)", "-n", "16,32", *SMALL, "--peer", "sdpa-default")
+    assert "sdpa-default on chunked(8) skipped: " in result.output
+    assert "[4/4] chunked(8), 32" in result.output
 
 
 def test_a_config_gives_its_layers_and_its_models_shape(tmp_path):
@@ -150,6 +164,8 @@ def test_a_config_gives_its_layers_and_its_models_shape(tmp_path):
         ("documents() --documents uniform:9:1", "uniform:SHORTEST:LONGEST"),
         ("causal() --data expert=normal", "no variant takes the data 'expert'"),
         ("same_expert() --data expert=integers:0", "integers:N"),
+        ("same_expert() --data absent.pt", "cannot read absent.pt"),
+        ("same_expert() --data other.json", "saved with torch.save"),
         ("same_expert() --learned expert", "cannot be learned"),
         ("causal() --json no/such/folder.json", "does not exist"),
         ("causal() --json same --csv same", "the same file"),

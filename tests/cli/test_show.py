@@ -27,6 +27,9 @@ def test_a_terminal_without_block_characters_gets_ascii():
 
 def test_documents_give_the_length():
     assert picture(show("documents()", "--documents", "1,2"), 3) == ["█··", "·██", "·██"]
+    for lengths in ("2", "2,0,5", "uniform:2:2"):
+        drawn = picture(show("documents()", "--documents", lengths, "-n", 3), 3)
+        assert drawn == ["██·", "██·", "··█"]
 
 
 def test_tiles_and_a_zoom_into_a_million_tokens():
@@ -96,8 +99,8 @@ def test_each_layer_and_view_gets_a_panel_in_the_file(tmp_path):
         (["causal()", "--layout", "zigzag"], "--layout needs --ranks"),
         (["causal()", "--ranks", 2, "--head", 1], "without --head"),
         (["causal()", "--documents", "3,4"], "no variant reads them"),
-        (["documents()", "--documents", "3;4"], "takes integers"),
-        (["documents()", "--documents", "3,4", "-n", 8], "adds up to 7"),
+        (["documents()", "--documents", "3;4"], "lengths such as 300,700"),
+        (["documents()", "--documents", "uniform:3:4"], "needs --tokens"),
         (["causal()", "--keys", "1:2:3"], "a range such as"),
         (["causal()", "--data", __file__], "saved with torch.save"),
         (["causal()", "--out", "picture"], "must end in .png"),

@@ -113,6 +113,21 @@ def trace(
     return result
 
 
+# Operators take only lists and tuples, and torch's pytrees take far longer to walk them.
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _mapped(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(kind, function, item) for item in value])
+    return function(value) if isinstance(value, kind) else value
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, scope: Scope, device: torch.device) -> None:
         super().__init__()
@@ -220,7 +235,7 @@ class _Recorder(TorchDispatchMode):
             with self:
                 return operator.decompose(*args, **kwargs)
         name = operators.name_of(operator)
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        tensors = _tensors_in((*args, *kwargs.values()))
         if torch.Tag.nondeterministic_seeded in operator.tags and not kwargs.get("generator"):
             raise refuse("it draws random numbers; draw them outside and pass the tensor in")
         if name in _SHAPED_LIKE:
@@ -232,7 +247,7 @@ class _Recorder(TorchDispatchMode):
         if name in ("_local_scalar_dense", "equal"):
             raise refuse(_CONTROL_FLOW)
         try:
-            result = operators.call(operator, tree_map_only(Tensor, self.expressions, args), kwargs)
+            result = operators.call(operator, _mapped(Tensor, self.expressions, args), kwargs)
         except operators.Unsupported:
             raise refuse(
                 f"`{name}` is applied to a value that depends on an index. A variant may use "
@@ -244,7 +259,7 @@ class _Recorder(TorchDispatchMode):
             stored = operators.array(cast(result.item(), args[0].dtype))
             self.known[id(args[0])] = args[0], stored
             return args[0]
-        placeholders = tree_map_only(np.ndarray, self.tensor_for, result)
+        placeholders = _mapped(np.ndarray, self.tensor_for, result)
         return (placeholders, placeholders) if name == "log_sigmoid_forward" else placeholders
 
     def constant(self, tensor: Tensor) -> Tensor:
@@ -325,8 +340,7 @@ class _Indexing(TorchFunctionMode):
         self.recorder, self.differentiable = recorder, differentiable
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        has_tensors = any(isinstance(x, Tensor) for x in tree_leaves((args, kwargs)))
-        if not (self.differentiable and has_tensors):
+        if not (self.differentiable and _tensors_in((*args, *(kwargs or {}).values()))):
             return self.call(func, args, kwargs)
         self.recorder.is_gradient_off = not torch.is_grad_enabled()
         with torch.no_grad():
@@ -353,7 +367,7 @@ class _Indexing(TorchFunctionMode):
                 given = {n: x for n, x in (kwargs or {}).items() if n in ("dtype", "device")}
                 source = args[0].detach().clone() if func is torch.tensor else args[0]
                 return source.to(**given)
-            tensors = [t for t in tree_leaves(args) if isinstance(t, Tensor)]
+            tensors = _tensors_in(args)
             if any(recorder.is_symbolic(t) or recorder.meaning(t).live for t in tensors):  # type: ignore[union-attr]
                 raise refuse(_CONTROL_FLOW)
         return func(*args, **(kwargs or {}))

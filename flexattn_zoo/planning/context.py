@@ -119,7 +119,7 @@ class Context:
 
     def localised(self, root: Expr) -> Expr:
         """From global positions and heads to the indices of this call's tensors."""
-        return substitute(root, self._moves)
+        return substitute(root, {v: to for v, to in self._moves.items() if v.static in root.reads})
 
     def require_offset(self, reads_positions: bool) -> None:
         if reads_positions and self.q_offset is None and self.q_len != self.kv_len:

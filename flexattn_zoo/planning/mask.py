@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flexattn_zoo.formula import linear
-from flexattn_zoo.formula.evaluate import Formula, evaluate, grid
+from flexattn_zoo.formula.evaluate import Formula, grid
 from flexattn_zoo.formula.expr import (
     B,
     Expr,
@@ -26,9 +27,10 @@ from flexattn_zoo.formula.expr import (
     table,
     with_dtype,
 )
+from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.planning.intervals import ranges
 from flexattn_zoo.planning.lookups import checked_mask
-from flexattn_zoo.planning.regions import CPU
+from flexattn_zoo.planning.regions import CPU, per_token
 from flexattn_zoo.planning.search import find_tiles, table_shape, visible_pairs
 from flexattn_zoo.planning.tiles import TILE, Tiles
 
@@ -75,14 +77,14 @@ class Mask:
         """A token order with far fewer tiles, if the mask asks for equal scattered labels."""
         if min(self.shape[2:]) <= TILE:
             return None
-        indices = grid((self.shape[0], 1, *self.shape[2:]), CPU)
         labels = {}
         for condition in conjuncts(self.expr):
             sides = sorted(condition.args, key=lambda side: "k" in side.reads)
             if condition.op == "eq" and [s.reads - {"b"} for s in sides] == [{"q"}, {"k"}]:
-                values = [evaluate(side, indices).detach().flatten(1) for side in sides]
+                indices = grid(self.shape, CPU)
+                values = [per_token(side, indices)[:, 0] for side in sides]
                 if any(map(_is_scattered, values)):
-                    labels[condition] = values
+                    labels[condition] = [torch.from_numpy(v) for v in values]
         if not labels:
             return None
         q_order, k_order = (_sorting(side) for side in zip(*labels.values(), strict=True))
@@ -108,11 +110,10 @@ class Regrouped:
     mask: Mask
 
 
-def _is_scattered(labels: Tensor) -> bool:
-    values = labels.numpy()
-    if (values[:, 1:] >= values[:, :-1]).all():
+def _is_scattered(labels: np.ndarray) -> bool:
+    if (labels[:, 1:] >= labels[:, :-1]).all():
         return False
-    ordered = labels.sort().values
+    ordered = np.sort(labels)
     return bool((labels[:, 1:] != labels[:, :-1]).sum() > (ordered[:, 1:] != ordered[:, :-1]).sum())
 
 
@@ -133,9 +134,18 @@ def in_int32(root: Expr, shape: Sequence[int]) -> Expr:
     return with_dtype(root, torch.int64, torch.int32) if fits else root
 
 
+class _Copy(Table):
+    """A table that only plans hold, so that nothing changes it."""
+
+
+def own_table(tensor: Tensor) -> Expr:
+    with torch.inference_mode(False):
+        return table(_Copy(tensor.detach().clone(memory_format=torch.contiguous_format)))
+
+
 @dataclass(eq=False)
 class _Entry:
-    key: Hashable
+    key: tuple[Any, ...]
     tensors: list[Tensor]
     mask: Mask
 
@@ -159,12 +169,15 @@ def planned(expr: Expr, shape: Sequence[int]) -> Mask:
                 _recent.remove(entry)
                 _recent.appendleft(entry)
                 return entry.mask
-    with torch.inference_mode(False):
-        copies = [t.clone(memory_format=torch.contiguous_format) for t in tensors]
-    owned = substitute(expr, dict(zip(formula.tables, map(table, copies), strict=True)))
-    mask = Mask(checked_mask(owned, shape), shape)
+    copies = {
+        n: own_table(tensor)
+        for n, tensor in zip(formula.tables, tensors, strict=True)
+        if not (isinstance(n.static, _Copy) and n.static.value.is_cpu)
+    }
+    mask = Mask(checked_mask(substitute(expr, copies), shape), shape)
+    tensors = [copies.get(n, n).static.value for n in formula.tables]
     with _lock:
-        _recent.appendleft(_Entry(key, copies, mask))  # type: ignore[arg-type]
+        _recent.appendleft(_Entry(key, tensors, mask))
         while len(_recent) > 1 and sum(t.nbytes for e in _recent for t in e.tensors) > CACHED_BYTES:
             _recent.pop()
     return mask

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
 from flexattn_zoo._torch import without_dispatch_modes
-from flexattn_zoo.formula.expr import SCORE, K, Q, substitute, table, tables_of
+from flexattn_zoo.formula.expr import SCORE, K, Q, substitute, tables_of
 from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.planning import block_mask, tickets
 from flexattn_zoo.planning.binding import Binding, bind, bind_mask, refuse_unread, split
 from flexattn_zoo.planning.clauses import Clause, Traced, own_copy
 from flexattn_zoo.planning.context import Context, QOffset, whole_number
-from flexattn_zoo.planning.mask import Mask
+from flexattn_zoo.planning.mask import Mask, own_table
 from flexattn_zoo.planning.tiles import Tiles
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import as_variant
@@ -53,7 +53,7 @@ class Planned:
         is_constant = [
             n for n in tables_of(traced.expr) if traced.kind == "mask" or not n.static.live
         ]
-        copies = {n: table(n.static.value.detach().clone()) for n in is_constant}
+        copies = {n: own_table(n.static.value) for n in is_constant}
         return replace(traced, expr=substitute(traced.expr, copies))
 
     @property
@@ -66,11 +66,11 @@ class Planned:
         """The captured tensors that are trained, or could come to be."""
         found = [v for v in self.context.data.values() if isinstance(v, Tensor)]
         for part in self.parts:
-            if isinstance(part, Traced):
-                found += [s for n in tables_of(part.expr) for s in n.static.sources()]
-            else:
+            if isinstance(part, Clause):
                 values = (v for term in part.variant.terms() for v in term.arguments.values())
                 found += [v for v in values if isinstance(v, Tensor)]
+            elif part.kind != "mask":  # a traced mask holds copies
+                found += [s for n in tables_of(part.expr) for s in n.static.sources()]
         return list({id(t): t for t in found if is_trainable(t)}.values())
 
     @property

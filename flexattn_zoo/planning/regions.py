@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -37,20 +38,40 @@ class Regions(NamedTuple):
     j: np.ndarray
 
     def where(self, chosen: np.ndarray | slice) -> Regions:
+        if isinstance(chosen, np.ndarray) and chosen.dtype == bool:
+            chosen = chosen.nonzero()[0]
         return Regions(*(column[chosen] for column in self))
+
+
+def per_token(node: Expr, indices: dict[str, Tensor]) -> np.ndarray:
+    """`[batch, heads, tokens]` of a value that reads at most one of q and k. Do not write to it."""
+    names = [index.static for index in node.args[1:] if index.op == "variable"]
+    if node.op == "variable" and node.dtype == torch.int64:
+        values = indices[node.static].numpy()
+    elif node.op == "lookup" and len(names) == len(node.args) - 1 and names == sorted(node.reads):
+        # The likes of `ids[b, q]` are the table itself.
+        sizes = {name: indices[name].numel() for name in names}
+        values = node.args[0].static.on(CPU, node.dtype).numpy(force=True)
+        values = values[tuple(map(slice, sizes.values()))]
+        return values.reshape(sizes.pop("b", 1), sizes.pop("h", 1), math.prod(sizes.values()))
+    else:
+        values = evaluate(node, indices).numpy(force=True)
+    return values.reshape(*values.shape[:2], -1)
 
 
 class Side:
     """A value that depends on at most one of q and k, tabulated as `[batch, heads, tokens]`."""
 
     def __init__(self, node: Expr, indices: dict[str, Tensor]) -> None:
-        self.dtype, self.on_keys = node.dtype, "k" in node.reads
-        self.values = evaluate(node, indices).flatten(2).numpy()
+        self.node, self.on_keys = node, "k" in node.reads
+        self.values = per_token(node, indices)
         self.pooled: dict[int, Interval] = {}
 
     def _at(self, values: np.ndarray, regions: Regions, tokens: np.ndarray) -> np.ndarray:
         if values.size == 1:
             return values.reshape(())
+        if values.size == values.shape[2]:
+            return values.take(tokens, mode="clip")
         shape = (-1,) + (1,) * (tokens.ndim - 1)
         b, h = (
             i.reshape(shape) if n > 1 else 0
@@ -60,18 +81,18 @@ class Side:
 
     def bounds(self, regions: Regions, size: int) -> Interval:
         if size not in self.pooled:
-            low, high = self._pool(size)
-            self.pooled[size] = fit((low.astype(np.float64), high.astype(np.float64)), self.dtype)
+            self.pooled[size] = _extremes(self._by_tile, size) if size > 1 else self._by_tile
         low, high = self.pooled[size]
         cells = regions.j if self.on_keys else regions.i
         return self._at(low, regions, cells), self._at(high, regions, cells)
 
     @functools.cached_property
     def _by_tile(self) -> Interval:
-        return _extremes((self.values, self.values), TILE)
-
-    def _pool(self, size: int) -> Interval:
-        return _extremes(self._by_tile, size)
+        if self.node.op == "variable":
+            first = self.values[..., ::TILE].astype(np.float64)
+            return first, np.minimum(first + (TILE - 1), self.values[..., -1:])
+        low, high = _extremes((self.values, self.values), TILE)
+        return fit((low.astype(np.float64), high.astype(np.float64)), self.node.dtype)
 
     def sample(self, tiles: Regions, offsets: np.ndarray) -> Tensor:
         """`[tiles, offsets, 1]` for queries, `[tiles, 1, offsets]` for keys."""

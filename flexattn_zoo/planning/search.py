@@ -6,7 +6,7 @@ two sample points that differ prove a tile partial, and what is still undecided 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from flexattn_zoo.planning.regions import Regions, Sampler
 from flexattn_zoo.planning.tiles import TILE, Tiles, counting, tile_count
 
 SPLIT = 4
+_PARTS = np.indices((SPLIT, SPLIT)).reshape(2, -1)
 REGIONS_PER_BATCH = 1 << 16
 # The corners, then points spaced unevenly, so that no short period hides from them, then all.
 SAMPLES = (
@@ -37,53 +38,64 @@ def find_tiles(mask: Expr, shape: Sequence[int]) -> Tiles:
     batch, heads, q_len, kv_len = shape = table_shape(mask, shape)
     sampler = Sampler(mask, shape)
     q_tiles, k_tiles = tile_count(q_len), tile_count(kv_len)
-    runs: list[tuple[np.ndarray, ...]] = []
-
-    def record(regions: Regions, size: int, full: bool) -> None:
-        heights = np.minimum(size, q_tiles - regions.i * size)
-        i = counting(regions.i * size, heights)
-        row = np.repeat((regions.b * heads + regions.h) * q_tiles, heights) + i
-        start = np.repeat(regions.j * size, heights)
-        stop = np.minimum(start + size, k_tiles)
-        whole = np.where(full & (i < q_len // TILE), np.minimum(stop, kv_len // TILE), start)
-        for begin, end, kind in ((start, whole, True), (whole, stop, False)):
-            kept = begin < end
-            runs.append((row[kept], begin[kept], end[kept], np.full(kept.sum(), kind)))
-
-    def decide(regions: Regions, size: int) -> None:
-        full, empty = sampler.bounds(regions, size)
-        record(regions.where(full), size, full=True)
-        regions = regions.where(~(full | empty))
-        if size > 1:
-            step = REGIONS_PER_BATCH // SPLIT**2
-            for first in range(0, len(regions.i), step):
-                parts = _split(regions.where(slice(first, first + step)))
-                inside = (parts.i * size < q_tiles * SPLIT) & (parts.j * size < k_tiles * SPLIT)
-                decide(parts.where(inside), size // SPLIT)
-            return
-        for offsets in SAMPLES:
-            if len(regions.i):
-                seen = sampler.count(regions, offsets)
-                mixed = (seen > 0) & (seen < len(offsets) ** 2)
-                record(regions.where(mixed), 1, full=False)
-                if len(offsets) == TILE:
-                    record(regions.where(seen == TILE**2), 1, full=True)
-                regions = regions.where(~mixed)
-
     size = 1
     while -(-q_tiles // size) * -(-k_tiles // size) > 1024:
         size *= SPLIT
     top = np.indices((batch, heads, -(-q_tiles // size), -(-k_tiles // size))).reshape(4, -1)
-    decide(Regions(*top), size)
-    return Tiles.merged(
-        (batch, heads, q_tiles, k_tiles), *map(np.concatenate, zip(*runs, strict=True))
-    )
+    grid = (batch, heads, q_tiles, k_tiles)
+    runs = [_runs(grid, *found) for found in _decided(sampler, grid, Regions(*top), size)]
+    row, start, stop, full = map(np.concatenate, zip(*runs, strict=True))
+    if q_len % TILE or kv_len % TILE:
+        is_whole = full & (row % q_tiles < q_len // TILE)
+        cut = np.where(is_whole, np.minimum(stop, kv_len // TILE), start)
+        left, right = start < cut, cut < stop
+        halves = ((row, row), (start, cut), (cut, stop), (full, np.zeros_like(full)))
+        row, start, stop, full = (np.concatenate([a[left], b[right]]) for a, b in halves)
+    return Tiles.merged(grid, row, start, stop, full)
+
+
+def _decided(
+    sampler: Sampler, grid: Sequence[int], regions: Regions, size: int
+) -> Iterator[tuple[Regions, int, bool]]:
+    """The parts of `regions` that hold work, with their size and whether they are full."""
+    full, empty = sampler.bounds(regions, size)
+    yield regions.where(full), size, True
+    regions = regions.where(~(full | empty))
+    if size > 1:
+        step = REGIONS_PER_BATCH // SPLIT**2
+        for first in range(0, len(regions.i), step):
+            parts = _split(regions.where(slice(first, first + step)))
+            if grid[2] % size or grid[3] % size:
+                parts = parts.where(
+                    (parts.i * size < grid[2] * SPLIT) & (parts.j * size < grid[3] * SPLIT)
+                )
+            yield from _decided(sampler, grid, parts, size // SPLIT)
+        return
+    for offsets in SAMPLES:
+        if len(regions.i):
+            seen = sampler.count(regions, offsets)
+            mixed = (seen > 0) & (seen < len(offsets) ** 2)
+            yield regions.where(mixed), 1, False
+            if len(offsets) == TILE:
+                yield regions.where(seen == TILE**2), 1, True
+            regions = regions.where(~mixed)
+
+
+def _runs(grid: Sequence[int], regions: Regions, size: int, full: bool) -> tuple[np.ndarray, ...]:
+    """(row, start, stop, full) for each row of tiles in each region."""
+    _, heads, q_tiles, k_tiles = grid
+    row, start = (regions.b * heads + regions.h) * q_tiles + regions.i * size, regions.j * size
+    if size > 1 and len(row):
+        heights = np.minimum(size, q_tiles - regions.i * size)
+        row, start = counting(row, heights), start.repeat(heights)
+    return row, start, np.minimum(start + size, k_tiles), np.full(len(row), full)
 
 
 def _split(regions: Regions) -> Regions:
-    b, h, i, j = (np.repeat(column, SPLIT**2) for column in regions)
-    part = np.arange(len(i)) % SPLIT**2
-    return Regions(b, h, i * SPLIT + part // SPLIT, j * SPLIT + part % SPLIT)
+    i, j = (
+        (at[:, None] * SPLIT + part).ravel() for at, part in zip(regions[2:], _PARTS, strict=True)
+    )
+    return Regions(regions.b.repeat(SPLIT**2), regions.h.repeat(SPLIT**2), i, j)
 
 
 def tile_regions(tiles: Tiles, rows: np.ndarray, columns: np.ndarray) -> Regions:

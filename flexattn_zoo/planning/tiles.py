@@ -18,7 +18,8 @@ def tile_count(tokens: int) -> int:
 
 def counting(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The ranges `start, start + 1, ...` of the given lengths, end to end."""
-    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    firsts = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    return firsts + np.arange(len(firsts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +63,7 @@ class Tiles:
         """The row and column of each full, or each partial, tile."""
         chosen = self.full == full
         lengths = (self.stop - self.start)[chosen]
-        return np.repeat(self.row[chosen], lengths), counting(self.start[chosen], lengths)
+        return self.row[chosen].repeat(lengths), counting(self.start[chosen], lengths)
 
     def dense(self) -> np.ndarray:
         """`shape`-sized: 0 for an empty tile, 1 for a partial one, 2 for a full one."""
@@ -79,21 +80,33 @@ class Tiles:
         """
         batch, heads, q_tiles, k_tiles = self.shape
         lines = k_tiles if transposed else q_tiles
-        lists = [self.listed(full) for full in (False, True)]
-        if transposed:
-            lists = [(row // q_tiles * k_tiles + column, row % q_tiles) for row, column in lists]
-            orders = [np.argsort(line, kind="stable") for line, _ in lists]
-            lists = [(line[o], tile[o]) for (line, tile), o in zip(lists, orders, strict=True)]
-        counts = [np.bincount(line, minlength=batch * heads * lines) for line, _ in lists]
+        lists = [
+            self._by_column(full) if transposed else self._by_row(full) for full in (False, True)
+        ]
         # Torch 2.11 reads both tables with one stride, and a width of 1 would be compiled in.
-        width = max(2, k_tiles * wide, *(int(count.max()) for count in counts))
+        width = max(2, k_tiles * wide, *(int(count.max()) for count, _ in lists))
         tables = []
-        for (line, tile), count in zip(lists, counts, strict=True):
+        for count, tile in lists:
             indices = np.zeros((len(count), width), dtype=np.int32)
-            indices[line, counting(np.zeros_like(count), count)] = tile
-            tables.append(torch.from_numpy(count.astype(np.int32)).view(batch, heads, lines))
-            tables.append(torch.from_numpy(indices).view(batch, heads, lines, width))
+            indices.ravel()[counting(np.arange(len(count)) * width, count)] = tile
+            tables.append(torch.from_numpy(count.astype(np.int32).reshape(batch, heads, lines)))
+            tables.append(torch.from_numpy(indices.reshape(batch, heads, lines, width)))
         return tables
+
+    def _by_row(self, full: bool) -> tuple[np.ndarray, np.ndarray]:
+        """How many full, or partial, tiles each row has, and their columns, row after row."""
+        row, column = self.listed(full)
+        return np.bincount(row, minlength=self.rows), column
+
+    def _by_column(self, full: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The same for each column of each batch row and head."""
+        chosen, (batch, heads, q_tiles, k_tiles) = self.full == full, self.shape
+        matrix, row = np.divmod(self.row[chosen], q_tiles)
+        lengths, columns = (self.stop - self.start)[chosen], batch * heads * k_tiles
+        column = counting(matrix * k_tiles + self.start[chosen], lengths)
+        # NumPy sorts keys of 16 bits or fewer by radix.
+        order = column.astype(np.min_scalar_type(columns)).argsort(kind="stable")
+        return np.bincount(column, minlength=columns), row.repeat(lengths)[order]
 
 
 def covered(

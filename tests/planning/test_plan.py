@@ -1,3 +1,4 @@
+import gc
 import pickle
 import tracemalloc
 
@@ -7,7 +8,9 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.data import DataLoader
 
 import flexattn_zoo as fz
+from flexattn_zoo.formula.expr import tables_of
 from flexattn_zoo.planning import mask as mask_cache
+from flexattn_zoo.planning.regions import Sampler
 from tests.oracle import dense_attention, indices, make_qkv, same_document
 from tests.planning.oracle import assert_same_tiles, tables
 
@@ -54,6 +57,20 @@ def test_a_change_in_place_is_never_served_a_stale_plan(write):
     assert (before.tiles.count, fz.plan(variant, 512).tiles.count) == (16, 8)
     qkv = make_qkv(512)
     torch.testing.assert_close(fz.attention(*qkv, before), dense_attention(*qkv)[0])
+
+
+def test_a_plan_holds_one_copy_of_a_table_and_leaves_no_search_behind():
+    ids = torch.arange(300) // 70
+    mask_cache.forget()
+    gc.collect()
+    gc.disable()
+    try:
+        planned = fz.plan(fz.from_flex(lambda b, h, q, k: ids[q] == ids[k]), 300).planned
+        assert not any(type(x) is Sampler for x in gc.get_objects())
+    finally:
+        gc.enable()
+    (copy,) = {*tables_of(planned.mask.expr), *tables_of(planned.parts[0].expr)}
+    assert copy.static.value.data_ptr() != ids.data_ptr()
 
 
 def test_the_cache_is_bounded_and_hit_by_equal_masks():

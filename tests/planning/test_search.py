@@ -113,6 +113,19 @@ def test_lengths_that_take_several_levels(mask_mod, monkeypatch):
     assert_same_tiles(fz.plan(fz.from_flex(mask_mod), 4500, 4400, q_offset=0), mask_mod)
 
 
+@pytest.mark.parametrize("axes", ["bhi", "hbi", "bbi", "hi", "ib", "i", "bh"])
+def test_tables_that_are_longer_than_their_indices_reach(axes):
+    shape = [600 if axis == "i" else 4 for axis in axes]
+    steps = torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 2 / max(shape)
+    ids = steps.cumsum(shape.index(max(shape)))
+
+    def mask_mod(b, h, q, k):
+        at_q, at_k = (tuple({"b": b, "h": h, "i": i}[axis] for axis in axes) for i in (q, k))
+        return (ids[at_q] >= ids[at_k]) & (ids[at_q] % 3 != 1)
+
+    assert_same_tiles(fz.plan(fz.from_flex(mask_mod), 512, batch=3, heads=2), mask_mod, 3, 2)
+
+
 @pytest.mark.slow
 def test_the_compiled_exact_step(monkeypatch):
     def sparse_hash(b, h, q, k):

@@ -7,13 +7,38 @@ import torch
 
 import flexattn_zoo as fz
 from flexattn_zoo._torch import compiled_graphs
-from tests.interpreter import flex_device
+from flexattn_zoo.backends.flex.layouts import ORDERS, PLAIN
+from tests.backends import cases
+from tests.interpreter import ENVIRONMENT, flex_device
 from tests.oracle import assert_matches, dense_attention, indices, make_qkv, same_document
+from tests.ranks import launch
+
+OF_SHAPES = [cases.causal_alibi, cases.head_sizes, cases.strided_inputs]
+
+
+def run(listed, **environment):
+    return launch(1, listed, env=ENVIRONMENT | environment, backend=None, timeout=850)
 
 
 def general(case, dtype, options):
     case("flex", {"dtype": dtype, "device": flex_device()}, **options)
     return fz.backends.last_used()
+
+
+def stored_as(x, order):
+    return x.permute(order).contiguous().permute([*map(order.index, PLAIN)])
+
+
+def hosts_layouts(backend, tensors):
+    """Each of q, k and v in a layout of its own. Lengths after the first share their kernels."""
+    for n, compiles in ((20, 2), (131, 2), (140, 0)):
+        (q, k), before = indices(n), compiled_graphs()
+        assert_matches(
+            lambda *x: cases.attend(backend, fz.causal())(*map(stored_as, x, ORDERS[::-1])),
+            lambda *x, q=q, k=k: dense_attention(*x, k <= q),
+            make_qkv(n, batch=2, heads=2, v_dim=32, **tensors),
+        )
+        assert compiled_graphs() - before == compiles
 
 
 def _qkv(*sizes, **more):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flexattn_zoo import _torch
 from flexattn_zoo.backends.flex import forms, settings, tuned
+from flexattn_zoo.backends.flex.layouts import Order, laid_out
 from flexattn_zoo.backends.problem import Grads, KernelFailure, Problem, Rows, Upstream, add_tables
 from flexattn_zoo.formula.evaluate import Formula, Step, index, run
 from flexattn_zoo.formula.expr import SCORE, scalar, substitute, with_dtype
@@ -19,8 +20,6 @@ from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.formula.varying import with_varying_numbers_as_inputs
 from flexattn_zoo.planning.block_mask import assemble, flex_tables
 from flexattn_zoo.planning.mask import Mask, in_int32
-
-LEAST_HEAD_SIZE = 16
 
 
 class Signature(NamedTuple):
@@ -33,6 +32,7 @@ class Signature(NamedTuple):
     options: tuple[tuple[str, Any], ...]
     tuning: tuple[tuple[str, Any], ...]
     sizes: tuple[Any, ...]  # device, dtype, head counts and head sizes
+    orders: tuple[Order, ...]
     backward: bool
 
 
@@ -104,31 +104,25 @@ def _mask_formula(mask: Mask, device: torch.device) -> Formula:
     return mask.memo(("flex formula", device), make)
 
 
-def _padded(x: Tensor) -> Tensor:
-    """One layout, so that strides cause no recompile, and a head size that the kernel takes."""
-    missing = LEAST_HEAD_SIZE - x.shape[3]
-    x = torch.nn.functional.pad(x, (0, missing)) if missing > 0 else x
-    return x.contiguous().view(-1).view(x.shape)
-
-
 def _call(
-    q: Tensor, k: Tensor, v: Tensor, problem: Problem, saved: list[Tensor]
+    q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream | None
 ) -> tuple[Any, Any]:
     """The kernel's results, and the original of each learned table in the order of those."""
-    shape, device = (*q.shape[:3], k.shape[2]), q.device
+    shape, device, backward = (*q.shape[:3], k.shape[2]), q.device, up is not None
     change, scale = with_varying_numbers_as_inputs(problem.score or SCORE), q.shape[3] ** -0.5
     if not math.isclose(problem.scale, scale, rel_tol=1e-9):
         # The kernel's own scale is compiled in, so any other arrives as an input.
         change = substitute(change, {SCORE: SCORE * scalar(problem.scale / scale, torch.float64)})
     change = forms.with_scalars_as_lookups(change)
-    learned = problem.learned if saved else frozenset()
+    learned = problem.learned if backward else frozenset()
     change, originals = forms.with_one_lookup_per_learned_table(change, learned, shape)
     change = in_int32(with_dtype(change, torch.float64, torch.float32), shape)
     score, mask = Formula(tabulated(change, shape, device)), _mask_formula(problem.mask, device)
     triton = _torch.has_triton(device)  # otherwise it is torch's C++ kernel
-    options = {"OUTPUT_LOGSUMEXP": triton, "OUTPUT_MAX": problem.wants_peak and not saved}
-    tuning = settings.chosen(q, k, v, problem, bool(saved)) if triton else {}
-    q, k, v = map(_padded, (q, k, v))
+    options = {"OUTPUT_LOGSUMEXP": triton, "OUTPUT_MAX": problem.wants_peak and not backward}
+    tuning = settings.chosen(q, k, v, problem, backward) if triton else {}
+    given = (q, k, v) if up is None else (q, k, v, up.out, up.grad_out)
+    (q, k, v, *saved), orders = zip(*(laid_out(x, triton) for x in given), strict=True)
     signature = Signature(
         mask.steps,
         score.steps,
@@ -137,10 +131,14 @@ def _call(
         tuple(options.items()),
         tuple(sorted(tuning.items())),
         (device, q.dtype, q.shape[1], k.shape[1], q.shape[3], v.shape[3]),
-        bool(saved),
+        orders,
+        backward,
     )
     tables = flex_tables(problem.mask, device, transposed=False, wide=not triton)
-    if saved:
+    if up is not None:
+        grad_lse = torch.zeros_like(up.lse) if up.grad_lse is None else up.grad_lse
+        grad_lse = grad_lse.masked_fill(up.lse == -torch.inf, 0)
+        saved = [saved[0], up.lse.contiguous(), saved[1], grad_lse.contiguous()]
         tables = tables + flex_tables(problem.mask, device, transposed=True)
     buffers = score.tensors(device) + mask.tensors(device)
     results = _compiled(signature)([q, k, v, *saved], tables, buffers)
@@ -149,15 +147,12 @@ def _call(
 
 class Flex:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Rows:
-        (out, *statistics), _ = _call(q, k, v, problem, [])
+        (out, *statistics), _ = _call(q, k, v, problem, None)
         lse, peak = statistics or (None, None)
         return Rows(out[..., : v.shape[3]], lse, peak if problem.wants_peak else None)
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> Grads:
-        grad_lse = torch.zeros_like(up.lse) if up.grad_lse is None else up.grad_lse
-        grad_lse = grad_lse.masked_fill(up.lse == -torch.inf, 0)
-        saved = [_padded(up.out), up.lse.contiguous(), _padded(up.grad_out), grad_lse.contiguous()]
-        (dq, dk, dv, *grads), originals = _call(q, k, v, problem, saved)
+        (dq, dk, dv, *grads), originals = _call(q, k, v, problem, up)
         tables: dict[Any, Tensor] = {}
         for source, grad in zip(originals, grads, strict=True):
             add_tables(tables, {source: grad.sum_to_size(source.value.shape)})

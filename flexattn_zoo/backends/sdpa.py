@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from flexattn_zoo.backends.job import Job
 
 ROWS_PER_STRIP = 256
-_FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+# All but the unfused one. Torch picks among them in its own order, which depends on the GPU.
+_FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
 
 def _is_causal(mask: Mask) -> bool | None:
@@ -60,7 +61,7 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, job: Job) -> str | None:
 
 
 def kernel(q: Tensor, job: Job) -> Kernel | None:
-    """On CUDA the public function picks the fastest kernel, but returns no log-sum-exp."""
+    """On CUDA the public function picks the kernel, but returns no log-sum-exp."""
     if q.is_cuda and not job.problem.wants_lse:
         return None
     return _Fused() if job.problem.keep is None else WithDropout(_Fused())

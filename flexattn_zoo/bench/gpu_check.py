@@ -1,10 +1,11 @@
-"""`make gpu-check`: the CUDA tests and the headline suite, in parts that each end in 8 minutes.
+"""`make gpu-check`: the CUDA tests, the headline suite and tuning, in parts of under 8 minutes.
 
 It runs from a checkout with only torch, Triton, NumPy, typer, rich, PyYAML and pytest installed.
 Each part is a process of its own, so that a fault on the device costs only that part.
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -13,17 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 from xml.etree import ElementTree
 
 import typer
 
+from flexattn_zoo.backends.flex import tuned
 from flexattn_zoo.bench import suite
-from flexattn_zoo.bench.case import one_of
+from flexattn_zoo.bench.case import Case, one_of
 from flexattn_zoo.bench.results import FORMAT_VERSION, Results, write
 from flexattn_zoo.cli.common import friendly
 
+_BENCH = [sys.executable, "-m", "flexattn_zoo", "bench"]
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "-p", "no:cacheprovider"]
 
 
@@ -44,12 +48,26 @@ def _collect(tests: Path) -> tuple[list[str], list[str]]:
     return parts, [line.removeprefix("ERROR ") for line in lines if line.startswith("ERROR ")]
 
 
-def _run(command: list[str], log: Path, seconds: float) -> dict[str, Any]:
+def _tuning_parts(cases: list[Case]) -> dict[str, str]:
+    """Each part's case. Cases that differ only in what else they time are tuned once."""
+    distinct: dict[str, str] = {}
+    for case in cases:
+        distinct.setdefault(repr(replace(case, name="", contenders=(), fresh=False)), case.name)
+    return {f"tune-{name}": name for name in distinct.values()}
+
+
+def _run(
+    command: list[str], log: Path, seconds: float, cache: Path | None = None
+) -> dict[str, Any]:
+    """`cache` stands in for the user's cache folder."""
     started = time.monotonic()
+    env = os.environ | ({"XDG_CACHE_HOME": str(cache.resolve())} if cache else {})
     with log.open("a") as stream:
         stream.write(f"\n$ {' '.join(command)}\n")
         stream.flush()
-        process = subprocess.Popen(command, stdout=stream, stderr=stream, start_new_session=True)
+        process = subprocess.Popen(
+            command, stdout=stream, stderr=stream, env=env, start_new_session=True
+        )
         try:
             status = "failed" if process.wait(0.95 * seconds) else "passed"
         except subprocess.TimeoutExpired:
@@ -62,6 +80,14 @@ def _run(command: list[str], log: Path, seconds: float) -> dict[str, Any]:
                 os.killpg(process.pid, signal.SIGKILL)  # and its compile workers and ranks
             process.wait()
     return {"status": status, "seconds": round(time.monotonic() - started)}
+
+
+def _tune(command: list[str], out: Path, seconds: float) -> dict[str, Any]:
+    """The part, with the entries that it stored."""
+    file = out / "cache" / "flexattn_zoo" / tuned.FILE_NAME
+    before = tuned.read(file)
+    part = _run(command, out / "gpu-check.log", seconds, out / "cache")
+    return part | {"tuned": [asdict(entry) for entry in tuned.read(file) if entry not in before]}
 
 
 def _outcomes(junit: Path) -> dict[str, str]:
@@ -97,27 +123,29 @@ def main(
     out: Annotated[Path, typer.Argument(help="The folder for the results.")],
     parts: Annotated[
         list[str] | None,
-        typer.Argument(help="Parts' names, `tests`, `bench`, or `list` to print them."),
+        typer.Argument(help="Parts' names, `tests`, `bench`, `tune`, or `list` to print them."),
     ] = None,
     suite_name: Annotated[str, typer.Option("--suite")] = "h100",
     tests: Path = Path("tests"),
     seconds: Annotated[float, typer.Option(help="The limit for one part.", min=1)] = 450,
 ) -> None:
-    """Run the CUDA tests and the headline suite, and write JSON."""
+    """Run the CUDA tests and the headline suite, tune flex on its cases, and write JSON."""
     from flexattn_zoo.bench.team import choose_device
 
-    headline, wanted = suite.load(suite_name), parts or ["tests", "bench"]
+    headline, wanted = suite.load(suite_name), parts or ["tests", "bench", "tune"]
     device = headline.device or "cuda"
     if wanted != ["list"]:
         choose_device(device)
     groups = headline.groups(device, 1)
     cases = list(dict.fromkeys(case.name for group in groups for case in group))
-    has_tests = not set(wanted) <= {"bench", *cases}
+    tunings = _tuning_parts([case for group in groups for case in group])
+    has_tests = not set(wanted) <= {"bench", "tune", *cases, *tunings}
     test_parts, uncollected = _collect(tests) if has_tests else ([], [])
     if wanted == ["list"]:
-        typer.echo("\n".join([*test_parts, *cases]))
+        typer.echo("\n".join([*test_parts, *cases, *tunings]))
         return
-    named = {"tests": test_parts, "bench": cases} | {n: [n] for n in (*test_parts, *cases)}
+    named = {"tests": test_parts, "bench": cases, "tune": list(tunings)}
+    named |= {name: [name] for name in (*test_parts, *cases, *tunings)}
     chosen = dict.fromkeys(part for name in wanted for part in named[one_of("part", name, named)])
 
     out.mkdir(parents=True, exist_ok=True)
@@ -128,29 +156,36 @@ def main(
         summary["not_collected"] = uncollected
         typer.echo("".join(f"not collected: {line}\n" for line in uncollected), nl=False)
     planned = [case.row(name) for group in groups for case in group for name in case.contenders]
+    log, only = out / "gpu-check.log", ["--suite", suite_name, "--only"]
     for name in chosen:
         typer.echo(f"{name}: ", nl=False)
         with tempfile.TemporaryDirectory() as folder:
             saved = Path(folder) / "saved"
-            command = [sys.executable, "-m", "flexattn_zoo", "bench", "--suite", suite_name]
-            command += ["--only", name, "--json", str(saved)]
+            # But for tuning, parts get an empty cache, so that they measure what a new user gets.
+            run = functools.partial(_run, log=log, seconds=seconds, cache=Path(folder))
             if name in test_parts:
-                command = [*_PYTEST, f"--junitxml={saved}", name]
-            part = summary["parts"][name] = _run(command, out / "gpu-check.log", seconds)
-            if name in test_parts:
+                part = run([*_PYTEST, f"--junitxml={saved}", name])
                 part["tests"] = _outcomes(saved)
                 part["status"] = _judged(part["status"], part["tests"])
-            elif saved.is_file():
+            elif name in tunings:
+                part = _tune([*_BENCH, "tune", *only, tunings[name]], out, seconds)
+            else:
+                part = run([*_BENCH, *only, name, "--json", str(saved)])
+            summary["parts"][name] = part
+            if name in cases and saved.is_file():
                 results = _merge(Results.load(saved), rows_path, cases)
                 verdicts = (v for t in headline.targets for v in t.verdicts(results.rows, planned))
                 summary["environment"] = results.environment
                 summary["targets"] = [verdict._asdict() for verdict in verdicts]
         typer.echo(f"{part['status']} in {part['seconds']} s")
+        for entry in part.get("tuned", ()):
+            times = "{ms:.3g} ms tuned, {default_ms:.3g} ms by default".format(**entry)
+            typer.echo(f"  {entry['call']['key']['pass']}: {times}")
         write(summary_path, json.dumps(summary, indent=1) + "\n")
     for verdict in summary.get("targets", ()):
         typer.echo("{goal}: {measured}; the target is {bound}".format(**verdict))
     if any(summary["parts"][name]["status"] not in ("passed", "skipped") for name in chosen):
-        typer.echo(f"Some parts did not pass; see {out / 'gpu-check.log'}", err=True)
+        typer.echo(f"Some parts did not pass; see {log}", err=True)
         raise typer.Exit(1)
 
 

@@ -1,11 +1,20 @@
 """The kernels that flex generates from our formulas compile for an H100, with no GPU present."""
 
+import sys
+
 import pytest
 import torch
 
 import flexattn_zoo as fz
+from flexattn_zoo.backends.flex import settings, tuned
+from flexattn_zoo.bench import tuning
 from tests.oracle import make_qkv
 from tests.ranks import launch
+
+
+def every_switch_on(name):
+    sizes = dict(zip(tuned.SIZES[name], tuning.SIZES[name][0], strict=True))
+    return sizes | dict.fromkeys(tuned.SWITCHES[name], True)
 
 
 def build_for_sm90():
@@ -35,10 +44,16 @@ def build_for_sm90():
     qkv = make_qkv(256, heads=4, kv_heads=1, dim=128, dtype=torch.bfloat16)
     variant = fz.documents(fz.sliding_window(100) & fz.alibi())
     fz.attention(*qkv, variant, cu_seqlens=[0, 50, 256], backend="flex").sum().backward()
-    return [(len(asm["cubin"]) > 0, "sm_90" in asm["ptx"], "mma" in asm["ptx"]) for asm in built]
+    sys.modules["torch._inductor.kernel.flex.flex_attention"].can_use_tma = lambda *_, **__: True
+    with settings.trying({name: every_switch_on(name) for name in tuning.SIZES}):
+        fz.attention(*qkv, fz.causal(), backend="flex").sum().backward()
+    marks = ("sm_90", "mma", "cp.async.bulk.tensor")  # the last is TMA's load
+    return [(len(asm["cubin"]) > 0, *(m in asm["ptx"] for m in marks)) for asm in built]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels really run on this machine")
-def test_forward_and_backward_build_for_sm90():
-    assert launch(1, {"build": (build_for_sm90,)}, backend=None)["build"] == [[(True,) * 3] * 2]
+def test_default_and_tuned_kernels_build_for_sm90():
+    default, with_tma = (True, True, True, False), (True, True, True, True)
+    (built,) = launch(1, {"build": (build_for_sm90,)}, backend=None)["build"]
+    assert built == [default, default, with_tma, with_tma]

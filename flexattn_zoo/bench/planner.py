@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,11 +19,9 @@ from flexattn_zoo.bench.outcome import Say, recorded
 from flexattn_zoo.bench.stock import Mods, compiled
 from flexattn_zoo.bench.team import Team
 from flexattn_zoo.bench.workload import Batch, Workload
-from flexattn_zoo.planning.counter import COMPILE_AFTER_SECONDS
 from flexattn_zoo.planning.mask import forget
 from flexattn_zoo.planning.tiles import TILE, Tiles, tile_count
 
-QUICK_MS = 100  # a plan that takes longer is mostly exact evaluation, which compiles in time
 KEYS_PER_STRIP = 1 << 14
 
 
@@ -99,17 +96,9 @@ def measure(cases: Sequence[Case], team: Team, say: Say) -> Iterator[Row]:
 
 def _start(draws: Draws, row: Row) -> np.ndarray:
     """Warm the contender up, and return its table for the first draw."""
-    name, spent = row["contender"], 0.0
-    row |= {"compile_ms": 0, "recompiles": 0}
-    for call in itertools.count(1):
-        graphs = _torch.compiled_graphs()
-        result, ms = timing.wall(draws.planner(name, 0), draws.device)
-        spent += ms
-        if _torch.compiled_graphs() > graphs:
-            row["compile_ms"] = ms
-        is_settled = call > 1 and (ms < QUICK_MS or spent > 1500 * COMPILE_AFTER_SECONDS)
-        if row["compile_ms"] or is_settled or name == "create_block_mask":
-            break
+    name, graphs = row["contender"], _torch.compiled_graphs()
+    result, ms = timing.wall(draws.planner(name, 0), draws.device)
+    row |= {"compile_ms": ms if _torch.compiled_graphs() > graphs else 0, "recompiles": 0}
     if draws.case.memory:
         # Ours plans on the host whatever the device.
         where = draws.device if name == "create_block_mask" else torch.device("cpu")

@@ -12,7 +12,9 @@ from flexattn_zoo.formula.expr import Expr, node, substitute, table, walk
 WORTH_A_LOOKUP = 16  # operations, counting a shared one each time that it is used
 
 
-def tabulated(root: Expr, shape: Sequence[int], device: torch.device) -> Expr:
+def tabulated(
+    root: Expr, shape: Sequence[int], device: torch.device, worth: int = WORTH_A_LOOKUP
+) -> Expr:
     """`root` with each costly part that reads only q, or only k, looked up in a table.
 
     Inductor also inlines a shared operand at each use, so a hash would grow exponentially.
@@ -27,7 +29,7 @@ def tabulated(root: Expr, shape: Sequence[int], device: torch.device) -> Expr:
             fixed.add(n)
     lookups = {}
     for n in walk(root, stop=fixed.__contains__):
-        if n in fixed and n.reads and cost[n] > WORTH_A_LOOKUP:
+        if n in fixed and n.reads and cost[n] > worth:
             variables = {v.static: v for v in walk(n) if v.op == "variable"}
             read = {name: size for name, size in zip("bhqk", shape, strict=True) if name in n.reads}
             values = evaluate(n, grid(shape, device)).reshape(list(read.values()))

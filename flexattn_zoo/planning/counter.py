@@ -2,47 +2,58 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import ctypes
+from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from flexattn_zoo import _torch
-from flexattn_zoo.formula.evaluate import Step, index, run
+from flexattn_zoo import compiler
+from flexattn_zoo.formula import cpp
+from flexattn_zoo.formula.expr import Expr
+from flexattn_zoo.formula.operators import Unsupported
+from flexattn_zoo.formula.tabulate import tabulated
+from flexattn_zoo.planning.intervals import ranges
 from flexattn_zoo.planning.tiles import TILE
 
-COMPILE_AFTER_SECONDS = 4.0
+LEAST_TILES = 2048  # torch counts fewer in the time that a compile takes
+
+_VARIABLES = {
+    "b": "tile[0]",
+    "h": "tile[1]",
+    "q": "minimum(tile[2] * ROWS + i, sizes[0] - 1)",
+    "k": "minimum(tile[3] * KEYS + j, sizes[1] - 1)",
+}
+_FUNCTION = """
+constexpr int ROWS = {tile}, KEYS = {tile}, count = KEYS;
+extern "C" void count_pairs(const void* const* tables, const int64_t* sizes,
+                            const int64_t (*tiles)[4], int64_t* counts) {{
+#pragma omp parallel for schedule(dynamic, 16) num_threads(sizes[3])
+for (int64_t n = 0; n < sizes[2]; n++) {{
+const int64_t* tile = tiles[n];
+int seen[ROWS] = {{}};
+{loops}
+for (int i = 0; i < ROWS; i++) counts[n] += seen[i];
+}}
+}}
+"""
 
 
-class Counter:
-    """It compiles once the time spent on its formula without it would have paid for that."""
-
-    def __init__(self, steps: tuple[Step, ...]) -> None:
-        self.steps, self.seconds_without, self.failed = steps, 0.0, False
-
-    @property
-    def is_worthwhile(self) -> bool:
-        return self.seconds_without >= COMPILE_AFTER_SECONDS and not self.failed
-
-    def __call__(self, tables: list[Tensor], sides: list[Tensor]) -> Tensor | None:
-        """None if it cannot be compiled, say for want of a C++ compiler."""
-        try:
-            return self._kernel(*(_torch.vary(t, range(t.ndim)) for t in tables), *sides)
-        except _torch.compile_errors():
-            self.failed = True
-            return None
-
-    @functools.cached_property
-    def _kernel(self) -> Callable[..., Tensor]:
-        tables = sum(step.op == "table" for step in self.steps)
-
-        def count(*tensors: Tensor) -> Tensor:
-            sides = {f"side{i}": t for i, t in enumerate(tensors[tables:])}
-            visible = run(self.steps, tensors[:tables], sides, index)
-            return visible.expand(-1, TILE, TILE).sum((1, 2), dtype=torch.int32)
-
-        return _torch.compile_apart(count, self.steps)
-
-
-counter_for = functools.lru_cache(maxsize=64)(Counter)
+def count_pairs(mask: Expr, shape: Sequence[int], tiles: Sequence[np.ndarray]) -> np.ndarray | None:
+    """For `tiles`, given as (b, h, i, j). None if they are few, or `mask` cannot be compiled."""
+    if len(tiles[0]) < LEAST_TILES:
+        return None
+    formula = tabulated(mask, shape, torch.device("cpu"), worth=0)
+    try:
+        root = cpp.lowered(formula, ranges(formula, shape).__getitem__)
+        loops = cpp.Loops([root], _VARIABLES)
+    except Unsupported:
+        return None
+    body = _FUNCTION.format(tile=TILE, loops=loops.source(f"seen[i] += {loops.names[root]};"))
+    if (library := compiler.library(cpp.PRELUDE + body, cpp.OPTIONS)) is None:
+        return None
+    tensors, counts = loops.tensors(), np.zeros(len(tiles[0]), dtype=np.int64)
+    sizes = np.array([*shape[2:], len(counts), torch.get_num_threads()], dtype=np.int64)
+    arrays = sizes, np.stack(tiles, 1).astype(np.int64), counts
+    library.count_pairs(cpp.pointers(tensors), *(ctypes.c_void_p(a.ctypes.data) for a in arrays))
+    return counts

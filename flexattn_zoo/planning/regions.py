@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,14 +18,13 @@ from torch import Tensor
 
 from flexattn_zoo.formula.evaluate import Formula, evaluate, grid, run
 from flexattn_zoo.formula.expr import Expr, substitute, variable, walk
-from flexattn_zoo.planning.counter import Counter, counter_for
+from flexattn_zoo.planning.counter import count_pairs
 from flexattn_zoo.planning.intervals import UNKNOWN, Interval, bound, fit
 from flexattn_zoo.planning.tiles import TILE
 
 CPU = torch.device("cpu")
 PAIRS_PER_BATCH = 1 << 18  # keeps the intermediate values in cache
 LARGE_TABLE = 1 << 22  # scanned once, for single tiles, rather than at every region size
-LARGE_BATCH = 512  # tiles to a call of the compiled counter
 
 
 class Regions(NamedTuple):
@@ -114,6 +112,7 @@ class Sampler:
     """`mask` on a `[batch, heads, queries, keys]` block. Its lookups must stay in range."""
 
     def __init__(self, mask: Expr, shape: Sequence[int]) -> None:
+        self.mask, self.shape = mask, shape
         self.nodes = walk(mask, stop=_is_one_sided)
         indices = grid(shape, CPU)
         self.sides = {
@@ -190,27 +189,13 @@ class Sampler:
         """How many of each tile's sampled pairs are visible."""
         if len(offsets) == TILE and len(tiles.i) >= 64 and self.grain > 1:
             return self.count(tiles, offsets[:: self.grain]) * self.grain**2
-        counter = counter_for(self.formula.steps)
-        counts, is_large = [], len(offsets) == TILE and len(tiles.i) >= LARGE_BATCH
-        for first in range(0, len(tiles.i), LARGE_BATCH if is_large else len(tiles.i)):
-            batch = tiles.where(slice(first, first + LARGE_BATCH)) if is_large else tiles
-            found = self._count_compiled(batch, counter) if is_large else None
-            if found is None:
-                started = time.perf_counter()
-                parts = (
-                    np.count_nonzero(v.numpy(), axis=(1, 2)) for v in self.visible(batch, offsets)
-                )
-                found = np.concatenate(list(parts))
-                counter.seconds_without += (time.perf_counter() - started) * is_large
-            counts.append(found)
-        return np.concatenate(counts)
-
-    def _count_compiled(self, tiles: Regions, counter: Counter) -> np.ndarray | None:
-        if not counter.is_worthwhile:
-            return None
-        padded = tiles.where(np.arange(LARGE_BATCH).clip(max=len(tiles.i) - 1))
-        counts = counter(self.formula.tensors(CPU), self._inputs(padded, np.arange(TILE)))
-        return None if counts is None else counts.expand(LARGE_BATCH)[: len(tiles.i)].numpy()
+        if (
+            len(offsets) == TILE
+            and (counts := count_pairs(self.mask, self.shape, tiles)) is not None
+        ):
+            return counts
+        batches = self.visible(tiles, offsets)
+        return np.concatenate([np.count_nonzero(v.numpy(), axis=(1, 2)) for v in batches])
 
 
 def _pool(values: Tensor, shifts: Sequence[int], reduction: str) -> np.ndarray:

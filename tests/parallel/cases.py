@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import flexattn_zoo as fz
-from flexattn_zoo.backends.tiled.passes import Tiled
+from flexattn_zoo.backends.tiled import Tiled
 from flexattn_zoo.parallel.collectives import Pending, Ranks
 from flexattn_zoo.variants.catalog.examples import example
 from tests.oracle import dense_attention, indices, make_qkv, same_document

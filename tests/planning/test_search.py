@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import flexattn_zoo as fz
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.expr import apply, variable
-from flexattn_zoo.planning import counter, intervals, search
+from flexattn_zoo.planning import intervals, mask, regions, search
 from tests.planning.oracle import assert_same_tiles
 
 _random = torch.Generator().manual_seed(0)
@@ -126,13 +126,18 @@ def test_tables_that_are_longer_than_their_indices_reach(axes):
     assert_same_tiles(fz.plan(fz.from_flex(mask_mod), 512, batch=3, heads=2), mask_mod, 3, 2)
 
 
-@pytest.mark.slow
-def test_the_compiled_exact_step(monkeypatch):
+@pytest.mark.parametrize("compiles", [True, False])
+def test_the_exact_step_on_many_tiles(compiles, monkeypatch):
     def sparse_hash(b, h, q, k):
-        return (q * 7919 + k * k) % 40009 == 0
+        return (q * 7919 - k * k + h) % 40009 == 0
 
-    monkeypatch.setattr(counter, "COMPILE_AFTER_SECONDS", 0.0)
-    graphs = fz._torch.compiled_graphs()
-    plan = fz.plan(fz.from_flex(sparse_hash), 4400)
-    assert fz._torch.compiled_graphs() == graphs + 1
-    assert_same_tiles(plan, sparse_hash)
+    if not compiles:
+        monkeypatch.setenv("CXX", "")
+    counted, count_pairs = [], regions.count_pairs
+    monkeypatch.setattr(
+        regions, "count_pairs", lambda *x: counted.append(count_pairs(*x)) or counted[-1]
+    )
+    mask.forget()
+    plan = fz.plan(fz.from_flex(sparse_hash), 4400, heads=2)
+    assert any(counts is not None for counts in counted) == compiles
+    assert_same_tiles(plan, sparse_hash, heads=2)

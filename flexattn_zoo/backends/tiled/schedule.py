@@ -37,7 +37,6 @@ class Strip(NamedTuple):
     h: int | None
     rows: slice
     blocks: list[Block]
-    has_empty_row: bool
 
 
 def schedule(mask: Mask, batch: int, heads: int) -> Iterable[Strip]:
@@ -71,11 +70,8 @@ def _strips(mask: Mask, lanes: int) -> Iterator[Strip]:
             part = visible[top : top + step]
             blocks = list(_blocks(keys[: len(column)], column, part, lanes, patterns))
             if blocks:
-                first, has_empty_row = (
-                    i * TILE + top,
-                    in_partial.all() and not part[:, 1:].any(1).all(),
-                )
-                yield Strip(*place, slice(first, first + len(part)), blocks, bool(has_empty_row))
+                first = i * TILE + top
+                yield Strip(*place, slice(first, first + len(part)), blocks)
 
 
 def _rows(mask: Mask, lanes: int) -> Iterator[tuple[int, int, slice]]:

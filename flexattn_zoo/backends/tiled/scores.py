@@ -36,16 +36,6 @@ def hide(values: Tensor, block: Block, *, with_infinity: bool) -> None:
             bits.bitwise_or_(fill)
 
 
-def additive(block: Block, rows: int, dtype: torch.dtype) -> Tensor | None:
-    """The block's mask as torch's fused CPU kernel takes it: 0, or -inf where hidden."""
-    if not block.patches:
-        return None
-    bits = torch.zeros(rows, block.width, dtype=_BITS[dtype][0], device="cpu")
-    for columns, pattern in block.patches:
-        bits[:, columns] = _bit_masks(pattern, dtype, bits.device)[1]
-    return bits.view(dtype)
-
-
 class Dropout:
     def __init__(self, problem: Problem, shape: Sequence[int], device: torch.device) -> None:
         assert problem.keep is not None

@@ -1,4 +1,4 @@
-"""FlashAttention's forward and backward passes, a block of scores at a time."""
+"""FlashAttention's forward and backward passes from torch's matrix products, on any device."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flexattn_zoo import _torch
-from flexattn_zoo.backends.problem import Grads, Problem, Rows, Upstream, compute_dtype, dense_rows
+from flexattn_zoo.backends.problem import Grads, Problem, Rows, Upstream, compute_dtype
 from flexattn_zoo.backends.tiled.schedule import SCORES_PER_BLOCK, Block, Strip, schedule
-from flexattn_zoo.backends.tiled.scores import Dropout, Indices, ScoreChange, additive, hide
+from flexattn_zoo.backends.tiled.scores import Dropout, Indices, ScoreChange, hide
 from flexattn_zoo.formula.evaluate import grid
 
 LOG2_E = math.log2(math.e)
@@ -57,25 +56,6 @@ class _Pass:
             for b in rows if strip.b is None else [slice(strip.b, strip.b + 1)]:
                 for h, kv in heads:
                     yield strip, Lanes(b, h, kv)
-
-    def can_fuse(self, strip: Strip, k: Tensor, v: Tensor) -> bool:
-        """Whether torch's fused CPU kernel can take the strip, in one call rather than a dozen."""
-        problem = self.problem
-        is_plain = not (self.change or self.dropout or problem.wants_peak) and problem.scale > 0
-        fits = len(strip.blocks) == 1 and not strip.has_empty_row and k.shape[3] == v.shape[3]
-        return k.is_cpu and is_plain and fits
-
-    def fused_inputs(
-        self, strip: Strip, lanes: Lanes, q: Tensor, k: Tensor, v: Tensor
-    ) -> list[Tensor]:
-        queries = self.for_fused(q[lanes.b, lanes.h, strip.rows])
-        keys = (
-            self.keys(x, strip.blocks[0], lanes).unflatten(0, (len(queries), -1)) for x in (k, v)
-        )
-        return [queries, *map(self.for_fused, keys)]
-
-    def for_fused(self, x: Tensor) -> Tensor:
-        return dense_rows(x.to(self.dtype))
 
     def queries(self, x: Tensor, strip: Strip, lanes: Lanes) -> Tensor:
         part = x[lanes.b, lanes.h, strip.rows].to(self.dtype)
@@ -130,7 +110,7 @@ def _laid_out(q: Tensor, *others: Tensor) -> list[Tensor]:
     return [x.to(compute_dtype(x.dtype)).contiguous() for x in others]
 
 
-class Tiled:
+class Products:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Rows:
         run = _Pass(q, k, problem)
         k, v = _laid_out(q, k, v)
@@ -139,14 +119,6 @@ class Tiled:
         mass, lowest = torch.zeros_like(peak), torch.finfo(run.dtype).min
         for strip, lanes in run.work():
             at = lanes.b, lanes.h, strip.rows
-            if run.can_fuse(strip, k, v):
-                qkv = run.fused_inputs(strip, lanes, q, k, v)
-                bias = additive(strip.blocks[0], qkv[0].shape[2], run.dtype)
-                out[at], lse = _torch.sdpa_forward(
-                    qkv[0], qkv[1], qkv[2], bias, False, problem.scale
-                )
-                peak[at], mass[at] = lse[..., None], 1
-                continue
             queries, top = run.queries(q, strip, lanes) * problem.scale, peak[at]
             for n, block in enumerate(strip.blocks):
                 scores = run.product(queries, run.keys(k, block, lanes), 0).view(*top.shape[:3], -1)
@@ -183,14 +155,6 @@ class Tiled:
         grad_lse = None if up.grad_lse is None else up.grad_lse.masked_fill(empty, 0)[..., None]
         for strip, lanes in run.work():
             at = lanes.b, lanes.h, strip.rows
-            if grad_lse is None and run.can_fuse(strip, k, v):
-                a, b, c = run.fused_inputs(strip, lanes, q, k, v)
-                saved = run.for_fused(up.out[at]), lse[at][..., 0], run.for_fused(up.grad_out[at])
-                bias = additive(strip.blocks[0], a.shape[2], run.dtype)
-                dq[at], *of_keys = _torch.sdpa_backward(a, b, c, saved, bias, False, problem.scale)
-                for total, grad in zip((dk, dv), of_keys, strict=True):
-                    run.add_to_keys(total, grad.flatten(0, 1), strip.blocks[0], lanes)
-                continue
             queries, shift = run.queries(q, strip, lanes) * problem.scale, lse[at]
             grad_out = run.queries(up.grad_out, strip, lanes).contiguous()
             delta = (grad_out * run.queries(up.out, strip, lanes)).sum(2).view(shift.shape)

@@ -1,0 +1,21 @@
+// What the kernel and a variant's formulas share. `real` is defined ahead of this text.
+#include <stdint.h>
+
+constexpr int ROWS = 32;  // queries in a block, which are the lanes of its vectors
+constexpr int KEYS = 64;  // the most keys in a block
+
+struct Block {
+  int64_t b, h, first_query, last_query;
+  int count;
+  bool is_full;
+  int64_t keys[KEYS];
+  uint32_t visible[KEYS];  // a bit for each query
+};
+
+using Scores = real[KEYS][ROWS];
+
+// A formula, built apart from the kernel so that a new variant compiles in a moment.
+struct Hook {
+  void (*function)(const void* const* tables, double* totals, const Block&, const Scores, Scores);
+  const void* const* tables;
+};

@@ -1,0 +1,112 @@
+"""A score change, its gradient and dropout's draw, as functions that the kernel calls."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flexattn_zoo.backends.tiled.native import calls
+from flexattn_zoo.formula import cpp
+from flexattn_zoo.formula.derivative import gradients
+from flexattn_zoo.formula.expr import Expr, apply, cast, scalar, variable, walk, with_dtype
+from flexattn_zoo.formula.tables import Table
+from flexattn_zoo.formula.tabulate import tabulated
+from flexattn_zoo.planning.intervals import ranges
+from flexattn_zoo.planning.mask import in_int32
+from flexattn_zoo.planning.regions import CPU
+
+_VARIABLES = {
+    "b": "block.b",
+    "h": "block.h",
+    "q": "minimum(block.first_query + i, block.last_query)",
+    "k": "block.keys[j]",
+    "score": "scores[j][i]",
+    "grad": "values[j][i]",
+    "visible": "block.visible[j] >> i & 1",
+}
+_FUNCTION = """
+extern "C" void hook(const void* const* tables, double* __restrict totals, const Block& block,
+                     const real (*__restrict scores)[ROWS], real (*__restrict values)[ROWS]) {{
+const int count = block.count;
+{}
+}}
+"""
+
+
+class Compiled:
+    """It keeps alive what `hook` points to."""
+
+    def __init__(self, body: str, loops: cpp.Loops, dtype: torch.dtype) -> None:
+        source = calls.sources(dtype) + cpp.PRELUDE + _FUNCTION.format(body)
+        library = calls.built(source, cpp.OPTIONS)
+        self._tensors = loops.tensors()
+        self._tables = cpp.pointers(self._tensors)
+        function = ctypes.cast(library.hook, ctypes.c_void_p)
+        self.hook = calls.Hook(function, ctypes.addressof(self._tables))
+
+
+def lowered(root: Expr, shape: Sequence[int], dtype: torch.dtype) -> Expr:
+    formula = in_int32(
+        tabulated(with_dtype(root, torch.float64, dtype), shape, CPU, worth=1), shape
+    )
+    bounds = functools.cache(lambda: ranges(formula, shape))
+    return cpp.lowered(formula, lambda node: bounds()[node])
+
+
+def value(root: Expr, dtype: torch.dtype) -> Compiled:
+    root = cast(root, dtype)
+    loops = cpp.Loops([root], _VARIABLES)
+    return Compiled(loops.source(f"values[j][i] = {loops.names[root]};"), loops, dtype)
+
+
+class Gradient:
+    """Turns the changed scores' gradient into the plain ones', and sums those of the tables."""
+
+    def __init__(self, root: Expr, learned: frozenset[Table], dtype: torch.dtype) -> None:
+        score, visible = variable("score", dtype), variable("visible", torch.bool)
+        lookups = [n for n in walk(root) if n.op == "lookup" and n.args[0].static in learned]
+        grads = gradients(root, variable("grad", dtype), [score, *lookups])
+        self.starts: dict[Table, int] = {}
+        self.size, roots = 0, [grads[score]]
+        for n in lookups:
+            source, offset = n.args[0].static, n.args[1]
+            if source not in self.starts:
+                self.starts[source], self.size = self.size, self.size + source.value.numel()
+            # A change like log(q - k) is NaN at hidden pairs; keep those out of the sums.
+            roots += [apply("where", visible, grads[n], 0), offset, scalar(self.starts[source])]
+        loops = cpp.Loops(roots, _VARIABLES)
+        self.compiled = Compiled(_summing(loops, roots), loops, dtype)
+
+    def by_table(self, totals: Tensor) -> dict[Table, Tensor]:
+        return {
+            source: totals[start : start + source.value.numel()].view(source.value.shape)
+            for source, start in self.starts.items()
+        }
+
+
+def _summing(loops: cpp.Loops, roots: Sequence[Expr]) -> str:
+    """Adds to `totals` as seldom as each offset allows: per query, per key or per pair."""
+    before, per_pair, per_key, after = [], [f"values[j][i] = {loops.names[roots[0]]};"], [], []
+    each = "for (int i = 0; i < ROWS; i++)"
+    for n in range(1, len(roots), 3):
+        grad, offset, start = (loops.names[root] for root in roots[n : n + 3])
+        reads, parts = roots[n + 1].reads - {"b", "h"}, f"parts{n}[i]"
+        before.append(f"{cpp.TYPES[roots[n].dtype]} parts{n}[ROWS] = {{}};")
+        if reads <= {"q"}:
+            per_pair.append(f"{parts} += {grad};")
+            after.append(f"{each} totals[{start} + {offset}] += {parts};")
+        elif reads == {"k"}:
+            per_pair.append(f"{parts} = {grad};")
+            per_key.append(
+                f"{{ double sum = 0;\n#pragma omp simd reduction(+ : sum)\n{each} sum += {parts};"
+                f" totals[{start} + {offset}] += sum; }}"
+            )
+        else:
+            before.append(f"{cpp.TYPES[roots[n + 1].dtype]} offsets{n}[ROWS];")
+            per_pair.append(f"{parts} = {grad}, offsets{n}[i] = {offset};")
+            per_key.append(f"{each} totals[{start} + offsets{n}[i]] += {parts};")
+    return "\n".join([*before, loops.source("\n".join(per_pair), "\n".join(per_key)), *after])

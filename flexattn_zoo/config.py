@@ -212,7 +212,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     except OSError as error:
         raise ValueError(f"cannot read the config: {error.strerror}") from None
     is_json = path.suffix.lower() == ".json" and content.strip()
-    settings = _parse_json(content) if is_json else _parse_yaml(content)
+    settings = _parse_json(content) if is_json else parse_yaml(content)
     if settings is None:
         raise ValueError("the file holds no settings; it needs at least `variant: causal()`")
     if not isinstance(settings, Mapping):
@@ -249,7 +249,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse_yaml(content: bytes) -> Any:
+def parse_yaml(content: bytes) -> Any:
     try:
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:

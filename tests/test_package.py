@@ -19,8 +19,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "flexattn_zoo"
 # A part of the package may import those of earlier lines. Whatever is not listed sits on top.
 LAYERS = [
-    ["_torch", "__version__"],
-    ["formula"],
+    ["_torch", "__version__", "storage"],
+    ["formula", "compiler"],
     ["variants"],
     ["planning"],
     ["backends"],

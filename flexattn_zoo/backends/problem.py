@@ -83,11 +83,6 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def dense_rows(x: Tensor) -> Tensor:
-    """Torch's fused CPU kernel silently misreads a last stride other than 1."""
-    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
-
-
 def share(part: Tensor, whole: Tensor) -> Tensor:
     """`exp(part - whole)` for log-sum-exps; 0 where both are -inf."""
     return torch.exp(part - whole.clamp(min=torch.finfo(whole.dtype).min))

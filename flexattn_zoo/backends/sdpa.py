@@ -20,7 +20,6 @@ from flexattn_zoo.backends.problem import (
     Rows,
     Upstream,
     compute_dtype,
-    dense_rows,
 )
 from flexattn_zoo.formula.evaluate import evaluate, grid
 from flexattn_zoo.planning.mask import Mask
@@ -31,6 +30,11 @@ if TYPE_CHECKING:
 ROWS_PER_STRIP = 256
 # All but the unfused one. Torch picks among them in its own order, which depends on the GPU.
 _FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    """Torch's fused CPU kernel silently misreads a last stride other than 1."""
+    return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _is_causal(mask: Mask) -> bool | None:
@@ -68,7 +72,7 @@ def kernel(q: Tensor, job: Job) -> Kernel | None:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Rows:
-    q, k, v = map(dense_rows, (q, k, v))
+    q, k, v = map(_dense_rows, (q, k, v))
     causal, grouped = bool(_is_causal(job.problem.mask)), q.shape[1] != k.shape[1]
     if grouped and not can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         # The memory-efficient kernel takes what flash does not, but no grouped heads.
@@ -96,7 +100,7 @@ def _strips(q: Tensor, k: Tensor, problem: Problem) -> Iterator[tuple[slice, Ten
 
 class _Fused:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Rows:
-        q, k, v = map(dense_rows, (q, k, v))
+        q, k, v = map(_dense_rows, (q, k, v))
         parts = []
         for rows, bias, causal in _strips(q, k, problem):
             out, lse = _torch.sdpa_forward(q[:, :, rows], k, v, bias, causal, problem.scale)
@@ -109,7 +113,7 @@ class _Fused:
         )
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> Grads:
-        q, k, v = map(dense_rows, (q, k, v))
+        q, k, v = map(_dense_rows, (q, k, v))
         dq, dk, dv = self._backward(q, k, v, problem, up)
         if up.grad_lse is not None:
             # The kernel subtracts rowsum(dO * O) where we need -dLSE, so make that the sum.
@@ -124,7 +128,7 @@ class _Fused:
     def _backward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> list[Tensor]:
         dq, dkv = [], None
         for rows, bias, causal in _strips(q, k, problem):
-            out, grad_out = (dense_rows(x[:, :, rows]) for x in (up.out, up.grad_out))
+            out, grad_out = (_dense_rows(x[:, :, rows]) for x in (up.out, up.grad_out))
             saved = (out, up.lse[:, :, rows], grad_out)
             grad, *more = _torch.sdpa_backward(
                 q[:, :, rows], k, v, saved, bias, causal, problem.scale

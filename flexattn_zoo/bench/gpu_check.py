@@ -179,8 +179,7 @@ def main(
                 summary["targets"] = [verdict._asdict() for verdict in verdicts]
         typer.echo(f"{part['status']} in {part['seconds']} s")
         for entry in part.get("tuned", ()):
-            times = "{ms:.3g} ms tuned, {default_ms:.3g} ms by default".format(**entry)
-            typer.echo(f"  {entry['call']['key']['pass']}: {times}")
+            typer.echo("  {call[key][pass]}: {ms} ms, against {default_ms} untuned".format(**entry))
         write(summary_path, json.dumps(summary, indent=1) + "\n")
     for verdict in summary.get("targets", ()):
         typer.echo("{goal}: {measured}; the target is {bound}".format(**verdict))

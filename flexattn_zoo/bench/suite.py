@@ -167,11 +167,11 @@ def _example_or(text: str) -> str:
 
 def load(name: str) -> Suite:
     """The suite in a YAML file, or the shipped one of that name."""
-    from flexattn_zoo.config import _parse_yaml
+    from flexattn_zoo.config import parse_yaml
 
     path = shipped.find("benchmarks", name)
     try:
-        return _from_mapping(path, _parse_yaml(path.read_bytes()))
+        return _from_mapping(path, parse_yaml(path.read_bytes()))
     except ValueError as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
 

@@ -75,11 +75,17 @@ _FLOAT = _ANY | _STEPS | _ROUGH | {"div": "{0} / {1}", "reciprocal": "1 / {0}", 
 _ARRAYS = {"q": ("[ROWS]", "[i]"), "k": ("[KEYS]", "[j]"), "rows": ("[KEYS][ROWS]", "[j][i]")}
 LARGE_TABLE = 1 << 20
 
-Bounds = Callable[[Expr], tuple[float, float]]
+Ranges = Callable[[Expr], Mapping[Expr, tuple[float, float]]]
 
 
-def lowered(root: Expr, bounds: Bounds) -> Expr:
-    """`root` as `Loops` takes it, if C++ is sure to give torch's values within `bounds`."""
+def lowered(root: Expr, ranges: Ranges) -> Expr:
+    """`root` as `Loops` takes it, if C++ is sure to give torch's values within `ranges`."""
+    root = rewrite(root, _of_one_dtype)
+    _require_certainty(root, ranges)
+    return rewrite(with_varying_numbers_as_inputs(root), _with_offsets)
+
+
+def _require_certainty(root: Expr, ranges: Ranges) -> None:
     rough: set[Expr] = set()
     for n in walk(root):
         # A last bit must not decide a bucket. The score's own last bits vary in any case.
@@ -88,7 +94,7 @@ def lowered(root: Expr, bounds: Bounds) -> Expr:
                 raise Unsupported(f"{n.op} of a rounded value")
             rough.add(n)
         if n.op in _SHIFTS or n.op in _DIVISIONS:
-            (least, most), (low, high) = map(bounds, n.args)
+            (least, most), (low, high) = (ranges(a)[a] for a in n.args)
             if n.op in _SHIFTS:
                 is_safe = low >= 0 and high < 8 * n.dtype.itemsize
             else:
@@ -96,7 +102,6 @@ def lowered(root: Expr, bounds: Bounds) -> Expr:
                 is_safe = is_small and low > 0
             if not is_safe:
                 raise Unsupported(f"{n.op} outside its safe range")
-    return rewrite(with_varying_numbers_as_inputs(rewrite(root, _of_one_dtype)), _with_offsets)
 
 
 def _of_one_dtype(old: Expr, new: Expr) -> Expr:

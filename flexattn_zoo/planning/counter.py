@@ -45,7 +45,7 @@ def count_pairs(mask: Expr, shape: Sequence[int], tiles: Sequence[np.ndarray]) -
         return None
     formula = tabulated(mask, shape, torch.device("cpu"), worth=0)
     try:
-        root = cpp.lowered(formula, ranges(formula, shape).__getitem__)
+        root = cpp.lowered(formula, lambda part: ranges(part, shape))
         loops = cpp.Loops([root], _VARIABLES)
     except Unsupported:
         return None

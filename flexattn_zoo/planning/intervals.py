@@ -18,6 +18,7 @@ from flexattn_zoo.formula.expr import COMPARISONS, Expr, walk
 
 Interval = tuple[Any, Any]
 UNKNOWN: Interval = (np.nan, np.nan)
+LARGE_TABLE = 1 << 22
 EXACT = 2.0**53  # float64 holds every integer below this
 
 
@@ -58,10 +59,11 @@ def fit(interval: Interval, dtype: torch.dtype) -> Interval:
     return np.where(safe, low, -np.inf), np.where(safe, high, np.inf)
 
 
-def ranges(root: Expr, shape: Sequence[int]) -> dict[Expr, Interval]:
+def ranges(root: Expr, shape: Sequence[int], quickly: bool = False) -> dict[Expr, Interval]:
     """Bounds on every node over a whole `[batch, heads, queries, keys]` block.
 
-    Tables on a GPU count as unknown, because reading them would wait for the device.
+    Tables on a GPU count as unknown, because reading them would wait for the device. With
+    `quickly`, so do tables of pairs, which can take longer to read than sparse attention takes.
     """
     sizes = dict(zip("bhqk", shape, strict=True))
     found: dict[Expr, Interval] = {}
@@ -72,6 +74,7 @@ def ranges(root: Expr, shape: Sequence[int]) -> dict[Expr, Interval]:
             elif node.op == "table":
                 value = node.static.value
                 readable = value.is_cpu and not node.static.live and value.numel()
+                readable = readable and not (quickly and value.numel() > LARGE_TABLE)
                 found[node] = fit(node.static.extremes if readable else UNKNOWN, node.dtype)
             elif node.op == "lookup":
                 found[node] = found[node.args[0]]

@@ -13,10 +13,11 @@ from flexattn_zoo.planning.search import find_tiles
 from flexattn_zoo.planning.tiles import TILE
 
 
-def _span(index: Expr, shape: Sequence[int]) -> tuple[float, float]:
+def _span(index: Expr, size: int, shape: Sequence[int]) -> tuple[float, float]:
     if index.op == "variable":
         return 0, shape["bhqk".index(index.static)] - 1
-    return ranges(index, shape)[index]
+    low, high = ranges(index, shape, quickly=True)[index]
+    return (low, high) if low >= 0 and high < size else ranges(index, shape)[index]
 
 
 def _wrapped(root: Expr, shape: Sequence[int]) -> tuple[Expr, list[tuple[Expr, int, Expr]]]:
@@ -31,7 +32,7 @@ def _wrapped(root: Expr, shape: Sequence[int]) -> tuple[Expr, list[tuple[Expr, i
             return new
         source, *indices = new.args
         for dim, (index, size) in enumerate(zip(indices, source.static.value.shape, strict=True)):
-            low, high = _span(index, shape)
+            low, high = _span(index, size, shape)
             if not (low >= -size and high < size):
                 doubts.append((new, dim, index))
             if not (low >= 0 and high < size):

@@ -129,7 +129,11 @@ def in_int32(root: Expr, shape: Sequence[int]) -> Expr:
     """`root` with 32-bit integers, which kernels are quicker with, if none can overflow."""
     # Kernels also evaluate the padding of the last tile.
     padded = (*shape[:2], shape[2] + TILE, shape[3] + TILE)
-    spans = (span for node, span in ranges(root, padded).items() if node.dtype == torch.int64)
+    spans = (
+        span
+        for node, span in ranges(root, padded, quickly=True).items()
+        if node.dtype == torch.int64
+    )
     fits = all(low > -(2**31) and high < 2**31 for low, high in spans)
     return with_dtype(root, torch.int64, torch.int32) if fits else root
 

@@ -19,12 +19,11 @@ from torch import Tensor
 from flexattn_zoo.formula.evaluate import Formula, evaluate, grid, run
 from flexattn_zoo.formula.expr import Expr, substitute, variable, walk
 from flexattn_zoo.planning.counter import count_pairs
-from flexattn_zoo.planning.intervals import UNKNOWN, Interval, bound, fit
+from flexattn_zoo.planning.intervals import LARGE_TABLE, UNKNOWN, Interval, bound, fit
 from flexattn_zoo.planning.tiles import TILE
 
 CPU = torch.device("cpu")
 PAIRS_PER_BATCH = 1 << 18  # keeps the intermediate values in cache
-LARGE_TABLE = 1 << 22  # scanned once, for single tiles, rather than at every region size
 
 
 class Regions(NamedTuple):
@@ -144,7 +143,7 @@ class Sampler:
     def _lookup(self, source: Expr, indices: list[Interval], size: int) -> Interval:
         """Pool the table into cells so wide that each index range meets at most two."""
         values = source.static.on(CPU, source.dtype)
-        if size > 1 and values.numel() > LARGE_TABLE:
+        if size > 1 and values.numel() > LARGE_TABLE:  # scan it once, for single tiles
             return UNKNOWN
         ends = [
             [np.clip(end, 0, n - 1).astype(np.int64) for end in interval]

@@ -1,4 +1,4 @@
-"""The backends that need no compiler."""
+"""The backends that need no GPU compiler, with `tiled` on its matrix products."""
 
 import math
 
@@ -21,6 +21,11 @@ DEVICES = [
     ),
 ]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(autouse=True)
+def _without_a_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -153,8 +158,7 @@ def test_flex_refuses_atomic_sums_when_torch_is_deterministic(monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("q_len", [3, 330])
-def test_plain_strips_on_the_fused_cpu_kernel(dtype, q_len):
-    """Without the log-sum-exp, so that backward is fused too; gathered keys and empty rows."""
+def test_gathered_keys_and_empty_rows(dtype, q_len):
     q, k = indices(q_len, 330)
 
     def mask_mod(b, h, q, k):

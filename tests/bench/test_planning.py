@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import flexattn_zoo as fz
-from flexattn_zoo.bench import planner
 from flexattn_zoo.bench.masks import MASKS
 from flexattn_zoo.planning import mask, regions
 from flexattn_zoo.planning.tiles import TILE
@@ -26,9 +25,8 @@ def test_every_timed_plan_starts_from_a_cold_cache(variant):
     for repeats in (1, 4):
         with mock.patch.object(mask, "find_tiles", wraps=mask.find_tiles) as search:
             settings = {"contenders": "plan", "repeats": repeats, "memory": False, "tokens": 1000}
-            with mock.patch.object(planner, "QUICK_MS", 1e9):
-                mask.forget()
-                assert rows_of("planner", variants=variant, **settings)["plan"]["status"] == "ok"
+            mask.forget()
+            assert rows_of("planner", variants=variant, **settings)["plan"]["status"] == "ok"
         counts.append(search.call_count)
     assert counts[1] - counts[0] == 3
 

@@ -24,9 +24,12 @@ MOST_TOTALS = 1 << 25  # table gradients, of which each thread has its own
 
 class _Launch:
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> None:
-        if not q.is_cpu or q.shape[2] < LEAST_QUERIES:
+        if not q.is_cpu or q.shape[2] < LEAST_QUERIES or not (q.numel() and v.numel()):
             raise Unsupported("not the kernel's shape")
         self.dtype, shape = compute_dtype(q.dtype), (*q.shape[:3], k.shape[2])
+        # The kernel checks no index, so a caller's slip must stop here.
+        assert k.shape == (len(q), *v.shape[1:3], q.shape[3]) and len(v) == len(q)
+        assert problem.mask.shape[2:] == shape[2:] and q.shape[1] % k.shape[1] == 0
         self.library, self.tensors = calls.kernel(self.dtype), tiles.packed(problem.mask)
         self.score = problem.score and hooks.lowered(problem.score, shape, self.dtype)
         keep = problem.keep and hooks.lowered(problem.keep, shape, self.dtype)
@@ -84,6 +87,7 @@ def backward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) ->
         "totals": torch.zeros(call.threads, call.totals_size, dtype=torch.float64, device="cpu"),
     }
     given = {name: x for name, x in up._asdict().items() if x is not None}
+    assert all(x.shape == (*q.shape[:3], v.shape[3])[: x.ndim] for x in given.values())
     launch.run(launch.library.backward, {"q": q, "k": k, "v": v} | given, outputs)
     dq, dk, dv, totals = outputs.values()
     dk, dv = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -53,8 +52,7 @@ def lowered(root: Expr, shape: Sequence[int], dtype: torch.dtype) -> Expr:
     formula = in_int32(
         tabulated(with_dtype(root, torch.float64, dtype), shape, CPU, worth=1), shape
     )
-    bounds = functools.cache(lambda: ranges(formula, shape))
-    return cpp.lowered(formula, lambda node: bounds()[node])
+    return cpp.lowered(formula, lambda part: ranges(part, shape))
 
 
 def value(root: Expr, dtype: torch.dtype) -> Compiled:

@@ -179,7 +179,8 @@ def main(
                 summary["targets"] = [verdict._asdict() for verdict in verdicts]
         typer.echo(f"{part['status']} in {part['seconds']} s")
         for entry in part.get("tuned", ()):
-            typer.echo("  {call[key][pass]}: {ms} ms, against {default_ms} untuned".format(**entry))
+            times = "{ms} ms, against {default_ms} by default".format(**entry)
+            typer.echo(f"  {entry['call']['key']['pass']}: {times}")
         write(summary_path, json.dumps(summary, indent=1) + "\n")
     for verdict in summary.get("targets", ()):
         typer.echo("{goal}: {measured}; the target is {bound}".format(**verdict))

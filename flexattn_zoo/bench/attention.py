@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch
+from flexattn_zoo.backends.flex.settings import last_was_tuned
 from flexattn_zoo.bench import machine, timing
 from flexattn_zoo.bench.case import BACKENDS, Case, Row
 from flexattn_zoo.bench.contenders import Attend, Backend, Contender, Parallel
@@ -75,6 +76,8 @@ class Entry:
         self.row["graphs"] = _torch.compiled_graphs() - graphs
         if backend := self.contender.backend():
             self.row["backend"] = backend
+        if backend == "flex":
+            self.row["tuned"] = last_was_tuned()
         self.row["error"] = oracle.check(self.contender.collect(results))
 
     def warm_up(self) -> None:

@@ -41,6 +41,7 @@ def _field(key: str, form: Callable[[Any], str] = number) -> Callable[[Row], str
 def _kernel(row: Row) -> str:
     name = row["kernel"].removeprefix("aten::").removeprefix("void ").lstrip("_")
     name = name.replace("scaled_dot_product", "sdpa").partition("<")[0][:40]
+    name += " (tuned)" * bool(row.get("tuned"))
     return f"{row['backend']}: {name}" if "backend" in row else name
 
 

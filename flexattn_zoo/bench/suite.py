@@ -130,7 +130,8 @@ def _cases(kind: str, sweep: Mapping[str, Any], device: str, processes: int) -> 
     }
     cases.document_lengths(fixed["documents"], 1, seed=0)
     axes = {a: [_checked(a, v) for v in _listed(a, sweep[a])] for a in _AXES if a in sweep}
-    for name, variant, model in _variants(kind, sweep.get("variants")):
+    longest = max(axes.get("tokens", [Case.tokens]))
+    for name, variant, model in _variants(kind, sweep.get("variants"), longest):
         own = given.get(name) if isinstance(given, Mapping) else given
         listed = dict.fromkeys(map(str, _listed(f"contenders for {name}", own)))
         contenders = tuple(one_of("contender", c, cases.CONTENDERS[kind]) for c in listed)
@@ -139,7 +140,7 @@ def _cases(kind: str, sweep: Mapping[str, Any], device: str, processes: int) -> 
             yield Case(kind, name, variant, contenders, **(fixed | model | chosen))
 
 
-def _variants(kind: str, given: Any) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _variants(kind: str, given: Any, tokens: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """(name, expression, settings that its config's model suggests)."""
     if not isinstance(given, Mapping):
         given = {str(text): text for text in _listed("variants", given)}
@@ -149,20 +150,15 @@ def _variants(kind: str, given: Any) -> Iterator[tuple[str, str, dict[str, Any]]
         if kind == "planner" or ("(" in text and not os.path.isfile(text)):
             yield str(name), text, {}
             continue
-        config, settings = shipped.config(_example_or(text)), {}
+        from flexattn_zoo.variants.catalog.examples import example_or
+
+        config, settings = shipped.config(example_or(text, tokens)), {}
         if (model := config.model) and model.heads and model.head_dim:
             sizes = (model.head_dim, model.v_head_dim or model.head_dim)
             settings["shape"] = str(Shape(model.heads, model.kv_heads or model.heads, *sizes))
         layers = list(dict.fromkeys(map(str, config.variants)))
         for layer in layers:
             yield str(name) if len(layers) == 1 else f"{name}: {layer}", layer, settings
-
-
-def _example_or(text: str) -> str:
-    """A catalog entry's bare name stands for its example."""
-    from flexattn_zoo.variants import catalog, registry
-
-    return registry.find(text).example if text in catalog.__all__ else text
 
 
 def load(name: str) -> Suite:

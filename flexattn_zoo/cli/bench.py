@@ -10,13 +10,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column
 from typer.core import TyperGroup
 
-from flexattn_zoo import shipped
 from flexattn_zoo.bench import case, report, suite
-from flexattn_zoo.bench.data import read_data
 from flexattn_zoo.bench.results import Results, check_writable
-from flexattn_zoo.cli import inputs, output
-from flexattn_zoo.cli.common import Imports, console, friendly, import_files
+from flexattn_zoo.cli import inputs, output, sweeps
+from flexattn_zoo.cli.common import Imports, console, friendly
 from flexattn_zoo.cli.layer import layer
+from flexattn_zoo.cli.sweeps import Texts, option, several
 from flexattn_zoo.cli.tune import tune
 
 if TYPE_CHECKING:
@@ -32,63 +31,34 @@ class _RunByDefault(TyperGroup):
 app = typer.Typer(cls=_RunByDefault, help="Check and time variants beside other kernels.")
 
 
-def _option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
-
-
-def _several(flag: str, metavar: str, choices: tuple[str, ...], text: str = "") -> Any:
-    return _option(flag, metavar, f"{text} Any of {', '.join(choices)}.".strip())
-
-
-_SUITES = ", ".join(shipped.names("benchmarks"))
-Texts = list[str] | None
-Figure = Annotated[str | None, _option("--figure", "FIELD", "Such as forward_ms or tflops.")]
+Figure = Annotated[str | None, option("--figure", "FIELD", "Such as forward_ms or tflops.")]
 
 
 def run(
-    variants: Annotated[
-        Texts,
-        typer.Argument(
-            metavar="VARIANT", help="Expressions, config files or shipped configs' names."
-        ),
-    ] = None,
-    suite_name: Annotated[
-        str | None, _option("--suite", "NAME", f"A suite file, or one of {_SUITES}.")
-    ] = None,
-    only: Annotated[Texts, _option("--only", "CASE", "Run just this case of the suite.")] = None,
+    variants: sweeps.Variants = None,
+    suite_name: sweeps.SuiteName = None,
+    only: sweeps.Only = None,
     imports: Imports = None,
-    tokens: Annotated[
-        Texts,
-        typer.Option("--tokens", "-n", metavar="N", help="The documents' length, or else 4096."),
-    ] = None,
-    batch: Annotated[Texts, _option("--batch", "N", "Rows in a batch. [default: 1]")] = None,
-    shape: Annotated[
-        Texts, _option("--shape", "H[/KV]xD[/DV]", "Heads and their size. [default: 8x64]")
-    ] = None,
-    dtype: Annotated[Texts, _several("--dtype", "NAME", case.DTYPES)] = None,
-    passes: Annotated[Texts, _several("--passes", "NAME", case.PASSES)] = None,
-    backend: Annotated[Texts, _several("--backend", "NAME", case.BACKENDS)] = None,
-    peer: Annotated[Texts, _several("--peer", "NAME", (*case.PEERS, "none"))] = None,
-    layout: Annotated[Texts, _several("--layout", "NAME", case.LAYOUTS, "Under torchrun.")] = None,
+    tokens: sweeps.Tokens = None,
+    batch: sweeps.Batch = None,
+    shape: sweeps.Shape = None,
+    dtype: sweeps.Dtype = None,
+    passes: sweeps.Passes = None,
+    backend: Annotated[Texts, several("--backend", "NAME", case.BACKENDS)] = None,
+    peer: Annotated[Texts, several("--peer", "NAME", (*case.PEERS, "none"))] = None,
+    layout: Annotated[Texts, several("--layout", "NAME", case.LAYOUTS, "Under torchrun.")] = None,
     exchange: Annotated[
-        Texts, _several("--exchange", "NAME", case.EXCHANGES, "Under torchrun.")
+        Texts, several("--exchange", "NAME", case.EXCHANGES, "Under torchrun.")
     ] = None,
     documents: inputs.Documents = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Also time whole steps, each planned on new documents.")
     ] = False,
-    data: Annotated[
-        Texts,
-        _option(
-            "--data", "DATA", "NAME=integers:N, NAME=normal, or a file with a dict of tensors."
-        ),
-    ] = None,
-    learned: Annotated[Texts, _option("--learned", "NAME", "Data that needs gradients.")] = None,
-    repeats: Annotated[
-        int | None, _option("--repeats", "N", "[default: 5, or 20 on a GPU]")
-    ] = None,
-    device: Annotated[str | None, _option("--device", "NAME", "cpu or cuda.")] = None,
-    threads: Annotated[int | None, _option("--threads", "N", "Threads in each process.")] = None,
+    data: sweeps.Data = None,
+    learned: sweeps.Learned = None,
+    repeats: sweeps.Repeats = None,
+    device: Annotated[str | None, option("--device", "NAME", "cpu or cuda.")] = None,
+    threads: Annotated[int | None, option("--threads", "N", "Threads in each process.")] = None,
     json: output.Json = None,
     csv: output.Csv = None,
 ) -> None:
@@ -102,60 +72,21 @@ def run(
     flexattn-zoo bench --suite sparse --json sparse.json
     flexattn-zoo bench show | compare | plot | layer | tune --help
     """
-    settings: dict[str, Any] = {
-        "variants": variants,
-        "tokens": _integers("--tokens", tokens),
-        "batch": _integers("--batch", batch),
-        **{k: _split(v) for k, v in {"shape": shape, "dtype": dtype, "passes": passes}.items()},
-        **{"documents": documents, "repeats": repeats, "learned": _split(learned)},
-        **{"fresh": fresh or None, "data": _data(data)},
-    }
-    settings = {key: value for key, value in settings.items() if value not in (None, [])}
-    if not (suite_name or variants):
-        raise ValueError("give a variant, such as 'causal()', or --suite NAME")
-    if documents and not (tokens or suite_name) and (lengths := case.listed_lengths(documents)):
-        settings["tokens"] = sum(lengths)
+    sizes = {"tokens": tokens, "batch": batch, "shape": shape, "dtype": dtype, "passes": passes}
+    given = {"variants": variants, "documents": documents, "data": data, "learned": learned}
+    chosen = sweeps.load(suite_name, **sizes, **given, repeats=repeats, fresh=fresh or None)
     output.check_files(json, csv)
-    chosen = suite.load(suite_name) if suite_name else suite.Suite("", ({},))
     for key, value in {"device": device, "threads": threads}.items():
         if value not in (None, getattr(chosen, key)):
             chosen = replace(chosen, targets=(), **{key: value})  # type: ignore[arg-type]
     if backend or peer or layout or exchange:
-        settings["contenders"] = _contenders(chosen.device, backend, peer, layout, exchange)
-
-    from flexattn_zoo.bench.sweep import Sweep
-
-    import_files([*chosen.imports, *(imports or ())])
-    sweep = Sweep(chosen.with_settings(settings), only or ())
-    if documents and not any("documents" in row for row in sweep.planned):
-        raise ValueError("--documents has no effect: wrap a variant in documents(...)")
+        contenders = _contenders(chosen.device, backend, peer, layout, exchange)
+        chosen = chosen.with_settings({"contenders": contenders})
+    sweep = sweeps.prepare(chosen, only, imports, documents)
     if os.environ.get("RANK", "0") != "0":
         sweep.run()
     else:
         _run_and_report(sweep, json, csv)
-
-
-def _split(values: Texts) -> list[str]:
-    return [part.strip() for value in values or () for part in value.split(",")]
-
-
-def _integers(flag: str, values: Texts) -> list[int]:
-    try:
-        return [int(text) for text in _split(values)]
-    except ValueError:
-        raise ValueError(f"{flag} takes integers, such as 2048,8192, got {values}") from None
-
-
-def _data(texts: Texts) -> dict[str, str] | None:
-    """By name, how to draw it or the file that holds it."""
-    data = {}
-    for text in texts or ():
-        if "=" in text and not os.path.isfile(text):
-            name, _, law = text.partition("=")
-            data[name] = law
-        else:
-            data |= dict.fromkeys(read_data(Path(text)), text)
-    return data or None
 
 
 def _contenders(
@@ -165,7 +96,7 @@ def _contenders(
     from flexattn_zoo.bench import team
 
     def given(what: str, values: Texts, known: tuple[str, ...]) -> list[str]:
-        return [case.one_of(what, name, known) for name in _split(values)]
+        return [case.one_of(what, name, known) for name in sweeps.split(values)]
 
     processes = team.launched_processes()
     defaults = suite.default_contenders("attention", team.choose_device(device), processes)

@@ -46,9 +46,10 @@ def check(
 
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
-    variants = list(dict.fromkeys(inputs.config_of(source, imports).variants))
     lengths = None if tokens is None else inputs.numbers("--tokens", tokens)
-    given, cuts = inputs.tensors(data), inputs.boundaries(documents, max(lengths or [0]))
+    longest = max(lengths or [0])
+    variants = list(dict.fromkeys(inputs.config_of(source, imports, longest).variants))
+    given, cuts = inputs.tensors(data), inputs.boundaries(documents, longest)
     inputs.refuse_unread(variants, cuts, given)
     options: dict[str, Any] = {
         "lengths": lengths,

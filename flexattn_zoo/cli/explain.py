@@ -41,8 +41,10 @@ def explain(
 
     if dtype not in DTYPES:
         raise ValueError(f"unknown --dtype {dtype!r}; choose {', '.join(DTYPES)}")
-    config, cuts = inputs.config_of(source, imports), inputs.boundaries(documents, tokens)
-    model, tokens = config.model or ModelShape(), cuts[-1] if cuts else tokens or DEFAULT_TOKENS
+    cuts = inputs.boundaries(documents, tokens)
+    tokens = cuts[-1] if cuts else tokens or DEFAULT_TOKENS
+    config = inputs.config_of(source, imports, tokens)
+    model = config.model or ModelShape()
     shape: dict[str, Any] = {
         "heads": heads or model.heads or 8,
         "kv_heads": kv_heads or (None if heads else model.kv_heads),

@@ -37,11 +37,11 @@ Heads = Annotated[
 ]
 
 
-def config_of(source: str, imports: Iterable[Path] | None) -> "Config":
-    """As `load`, where a catalog entry's bare name stands for its example."""
-    from flexattn_zoo.variants import catalog, registry
+def config_of(source: str, imports: Iterable[Path] | None, tokens: int | None) -> "Config":
+    """As `load`, where a catalog entry's bare name stands for its example at that length."""
+    from flexattn_zoo.variants.catalog.examples import example_or
 
-    return load(registry.find(source).example if source in catalog.__all__ else source, imports)
+    return load(example_or(source, tokens or 256), imports)
 
 
 def numbers(option: str, text: str) -> list[int]:

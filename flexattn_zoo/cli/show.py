@@ -59,7 +59,7 @@ def show(
     """Draw a variant in the terminal or into a file. A catalog name draws its example."""
     from flexattn_zoo.plots.samples import telling_length
 
-    config, batch = inputs.config_of(source, imports), 1
+    config, batch = inputs.config_of(source, imports, tokens), 1
     chosen: dict[str, Any] = {"head": head, "queries": _selection("--queries", queries)}
     chosen |= {"keys": _selection("--keys", keys)}
     if qk is not None:

@@ -1,44 +1,32 @@
 """`flexattn-zoo bench tune`: find and store the flex backend's fastest kernel settings."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
 import typer
 
-from flexattn_zoo.bench import report, suite
-from flexattn_zoo.bench.case import listed_lengths
-from flexattn_zoo.cli import inputs, output
-from flexattn_zoo.cli.common import Imports, console, import_files
+from flexattn_zoo.bench import report
+from flexattn_zoo.cli import inputs, output, sweeps
+from flexattn_zoo.cli.common import Imports, console
 
 if TYPE_CHECKING:
     from flexattn_zoo.bench.sweep import Sweep
     from flexattn_zoo.bench.tuning import Candidate, Outcome
 
-Texts = list[str] | None
-
-
-def _option(metavar: str, text: str, *flags: str) -> Any:
-    return typer.Option(*flags, metavar=metavar, help=text, show_default=False)
-
 
 def tune(
-    variants: Annotated[
-        Texts,
-        typer.Argument(
-            metavar="VARIANT", help="Expressions, config files or shipped configs' names."
-        ),
-    ] = None,
-    suite_name: Annotated[str | None, _option("NAME", "Tune a suite's cases.", "--suite")] = None,
-    only: Annotated[Texts, _option("CASE", "Just this case of the suite.")] = None,
+    variants: sweeps.Variants = None,
+    suite_name: sweeps.SuiteName = None,
+    only: sweeps.Only = None,
     imports: Imports = None,
-    tokens: Annotated[Texts, _option("N", "As in `bench run`.", "--tokens", "-n")] = None,
-    batch: Annotated[Texts, _option("N", "Rows in a batch. [default: 1]")] = None,
-    shape: Annotated[Texts, _option("H[/KV]xD[/DV]", "One rank's heads. [default: 8x64]")] = None,
-    dtype: Annotated[Texts, _option("NAME", "[default: bfloat16]")] = None,
-    passes: Annotated[Texts, _option("NAME", "train (the default) or forward.")] = None,
+    tokens: sweeps.Tokens = None,
+    batch: sweeps.Batch = None,
+    shape: sweeps.Shape = None,
+    dtype: sweeps.Dtype = None,
+    passes: sweeps.Passes = None,
     documents: inputs.Documents = None,
-    data: Annotated[Texts, _option("DATA", "As in `bench run`.", "--data")] = None,
-    learned: Annotated[Texts, _option("NAME", "Data that needs gradients.")] = None,
-    repeats: Annotated[int | None, _option("N", "[default: 20]")] = None,
+    data: sweeps.Data = None,
+    learned: sweeps.Learned = None,
+    repeats: sweeps.Repeats = None,
 ) -> None:
     """Try kernel settings for the flex backend on this GPU, and store those that are faster.
 
@@ -47,26 +35,10 @@ def tune(
     \b
     flexattn-zoo bench tune 'sliding_window(1024)' --tokens 16384 --shape 32/8x128
     """
-    from flexattn_zoo.bench.sweep import Sweep
-    from flexattn_zoo.cli.bench import _data, _integers, _split
-
-    if not (suite_name or variants):
-        raise ValueError("give a variant, such as 'causal()', or --suite NAME")
-    settings: dict[str, Any] = {
-        **{"variants": variants, "contenders": ["flex"], "repeats": repeats},
-        **{"tokens": _integers("--tokens", tokens), "batch": _integers("--batch", batch)},
-        **{"shape": _split(shape), "dtype": _split(dtype), "passes": _split(passes)},
-        **{"documents": documents, "data": _data(data), "learned": _split(learned)},
-    }
-    if documents and not (tokens or suite_name) and (lengths := listed_lengths(documents)):
-        settings["tokens"] = sum(lengths)
-    chosen = suite.load(suite_name) if suite_name else suite.Suite("", ({},))
-    import_files([*chosen.imports, *(imports or ())])
-    given = {key: value for key, value in settings.items() if value not in (None, [])}
-    sweep = Sweep(chosen.with_settings(given), only or ())
-    if documents and not any("documents" in row for row in sweep.planned):
-        raise ValueError("--documents has no effect: wrap a variant in documents(...)")
-    if not _tune_and_report(sweep):
+    sizes = {"tokens": tokens, "batch": batch, "shape": shape, "dtype": dtype, "passes": passes}
+    given = {"variants": variants, "documents": documents, "data": data, "learned": learned}
+    chosen = sweeps.load(suite_name, **sizes, **given, repeats=repeats, contenders=["flex"])
+    if not _tune_and_report(sweeps.prepare(chosen, only, imports, documents)):
         raise typer.Exit(1)
 
 

@@ -14,6 +14,7 @@ from flexattn_zoo.bench import gpu_check, suite, tuning
 from flexattn_zoo.bench.case import Wrong
 from flexattn_zoo.cli import app
 from tests.backends import cases, flex_cases
+from tests.bench.running import rows_of
 from tests.interpreter import flex_device
 from tests.oracle import assert_matches, dense_attention, indices, make_qkv
 
@@ -60,6 +61,13 @@ def promises_follow_the_plan():
     return window(1000), window(256)
 
 
+def rows_say_whether_they_were_tuned():
+    options = {"contenders": "flex", "tokens": 384, "shape": "1x16", "dtype": "float32"}
+    variants = {"tuned": "sliding_window(256)", "other": "chunked(256)"}
+    rows = rows_of(device=str(flex_device()), variants=variants, passes="forward", **options)
+    return rows["tuned"]["tuned"], rows["other"]["tuned"]
+
+
 def an_unproven_promise():
     """The same kernel with the proofs off."""
     q = make_qkv(384, heads=1, dtype=torch.float32, device=flex_device())[0].detach()
@@ -70,9 +78,8 @@ def an_unproven_promise():
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    listed = {
-        f.__name__: (f,) for f in (the_command, promises_follow_the_plan, an_unproven_promise)
-    }
+    steps = the_command, promises_follow_the_plan, rows_say_whether_they_were_tuned
+    listed = {f.__name__: (f,) for f in (*steps, an_unproven_promise)}
     return flex_cases.run(listed, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
 
 
@@ -92,6 +99,12 @@ def test_promises_are_made_only_where_the_calls_plan_proves_them(outcomes):
     ((proven, unproven),) = outcomes["promises_follow_the_plan"]
     assert proven == list(PROMISED.values())
     assert unproven == [{"BLOCK_M": 64, "BLOCK_N": 64}, {}]
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_a_sweep_says_which_rows_were_tuned(outcomes):
+    assert outcomes["rows_say_whether_they_were_tuned"] == [(True, False)]
 
 
 @pytest.mark.slow

@@ -89,3 +89,17 @@ def test_the_wheels_copies_come_first(tmp_path, monkeypatch):
     (tmp_path / "_shipped/benchmarks/one.yaml").touch()
     monkeypatch.setattr(shipped, "_PACKAGE", tmp_path)
     assert shipped.find("benchmarks", "one") == tmp_path / "_shipped/benchmarks/one.yaml"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "show block_lists -n 512",
+        "explain block_lists",
+        "check block_lists -n 400 --backend tiled --ranks 1 --batch 1 --heads 1",
+        "bench block_lists -n 300,400 --shape 1x8 --peer none --repeats 1",
+    ],
+)
+def test_a_catalog_name_stands_for_an_example_that_fits_the_length(words):
+    done = CliRunner().invoke(app, words.split())
+    assert done.exit_code == 0, done.output

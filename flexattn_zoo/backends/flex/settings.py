@@ -26,6 +26,7 @@ class Trial:
 
 
 _trials: list[Trial] = []  # not a context variable: autograd runs backward on a thread of its own
+_last: dict[bool, Settings] = {}
 
 
 @contextlib.contextmanager
@@ -38,7 +39,19 @@ def trying(settings: Mapping[str, Settings]) -> Iterator[Trial]:
         _trials.pop()
 
 
+def last_was_tuned() -> bool:
+    """Whether the latest forward pass, or a backward pass since, ran with tuned settings."""
+    return any(_last.values())
+
+
 def chosen(q: Tensor, k: Tensor, v: Tensor, problem: Problem, backward: bool) -> Settings:
+    if not backward:
+        _last.clear()
+    _last[backward] = _chosen(q, k, v, problem, backward)
+    return _last[backward]
+
+
+def _chosen(q: Tensor, k: Tensor, v: Tensor, problem: Problem, backward: bool) -> Settings:
     if not (_trials or tuned.loaded()):
         return {}
     call = _described(q, k, v, problem, backward)

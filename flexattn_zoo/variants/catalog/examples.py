@@ -19,6 +19,13 @@ _SCALED: dict[str, Callable[[int], str]] = {
 }
 
 
+def example_or(text: str, tokens: int) -> str:
+    """A catalog entry's bare name stands for its example, fitted to `tokens`."""
+    if text not in catalog.__all__:
+        return text
+    return _SCALED[text](tokens) if text in _SCALED else registry.find(text).example
+
+
 def example(
     name: str, tokens: int = 256, batch: int = 1, heads: int = 4, seed: int = 0
 ) -> tuple[Variant, dict[str, Tensor]]:
@@ -26,10 +33,10 @@ def example(
 
     Learnable parameters are not included; `variant.params()` declares them.
     """
-    factory = registry.find(name)
+    registry.find(name)  # it suggests a name for a mistyped one
     if name not in catalog.__all__:
         raise ValueError(f"{name!r} is not in the catalog, so it has no example")
-    variant = parse(_SCALED[name](tokens) if name in _SCALED else factory.example)
+    variant = parse(example_or(name, tokens))
     return variant, {n: sample(n, tokens, batch, heads, seed) for n in sorted(variant.data_names())}
 
 

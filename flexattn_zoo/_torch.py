@@ -200,6 +200,11 @@ def flex_index(source: Tensor, indices: Sequence[Tensor]) -> Tensor:
     return mod_index(source, list(indices))
 
 
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    """A RuntimeError on a CPU, and an assertion on a GPU; a public check would wait for the GPU."""
+    torch._assert_async(condition, message)
+
+
 def version(tensor: Tensor) -> int:
     """How often a tensor was changed in place; nothing public tells. Inference tensors give 0."""
     return 0 if tensor.is_inference() else tensor._version

@@ -25,6 +25,10 @@ FLAGS = (
 TIMEOUT_SECONDS = 300
 
 
+class _CompileError(Exception):
+    pass
+
+
 def library(source: str, options: tuple[str, ...]) -> ctypes.CDLL | None:
     """None where nothing can be built; the caller then does the same work with torch."""
     compiler = os.environ.get("CXX", "c++" if sys.platform == "linux" else "")
@@ -38,7 +42,7 @@ def _library(compiler: str, options: tuple[str, ...], source: str) -> ctypes.CDL
     try:
         command = (*shlex.split(compiler), *FLAGS, *options, "-x", "c++", "-")
         return _build(command, source)
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+    except (_CompileError, OSError, ValueError, subprocess.TimeoutExpired) as error:
         _warn(compiler, str(error))
         return None
 
@@ -58,7 +62,7 @@ def _run(command: tuple[str, ...], source: str) -> str:
     )
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise OSError(errors[0] if errors else f"it exited with status {done.returncode}")
+        raise _CompileError(errors[0] if errors else f"it exited with status {done.returncode}")
     return done.stdout
 
 
@@ -69,20 +73,26 @@ def _target(command: tuple[str, ...]) -> str:
 
 
 def _build(command: tuple[str, ...], source: str) -> ctypes.CDLL:
-    name = hashlib.sha256(repr((command, _target(command), source)).encode()).hexdigest()[:32]
+    name = _digest(repr((command, _target(command), source)).encode())
     try:
-        return _build_in(cache_folder() / "cpu", name, command, source)
+        return _build_in(cache_folder() / "cpu" / name, command, source)
     except (OSError, RuntimeError):  # a read-only home, or none
         with tempfile.TemporaryDirectory() as folder:
-            return _build_in(Path(folder), name, command, source)
+            return _build_in(Path(folder), command, source)
 
 
-def _build_in(folder: Path, name: str, command: tuple[str, ...], source: str) -> ctypes.CDLL:
-    path = folder / f"{name}.so"
-    if not path.exists():
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _build_in(folder: Path, command: tuple[str, ...], source: str) -> ctypes.CDLL:
+    """A file is named by its content, since loading a damaged one would kill the process."""
+    path = next((p for p in folder.glob("*.so") if p.stem == _digest(p.read_bytes())), None)
+    if path is None:
         folder.mkdir(parents=True, exist_ok=True)
         # Ranks build the same file at once, so it must appear whole.
         with tempfile.TemporaryDirectory(dir=folder) as own:
-            _run((*command, "-o", f"{own}/{path.name}"), source)
-            os.replace(f"{own}/{path.name}", path)
+            draft = Path(own) / "draft"
+            _run((*command, "-o", str(draft)), source)
+            path = draft.replace(folder / f"{_digest(draft.read_bytes())}.so")
     return ctypes.CDLL(str(path))

@@ -20,6 +20,7 @@ from flexattn_zoo.backends.problem import (
     Problem,
     Rows,
     Upstream,
+    require_recoverable_weights,
     share,
 )
 from flexattn_zoo.formula.evaluate import evaluate
@@ -158,6 +159,8 @@ class Job:
     def _backward(self, q: Tensor, k: Tensor, v: Tensor, up: Upstream) -> Grads:
         if (kernel := self.kernel(q)) is None:
             return self._backward_by_recomputing(q, k, v, up)
+        if self.problem.score is not None:
+            require_recoverable_weights(up)
         # Given the output and log-sum-exp with the sinks in them, the rest needs no change.
         grads = kernel.backward(q, k, v, self.problem, up)
         grads.tables.update(self.sink_grads(up))

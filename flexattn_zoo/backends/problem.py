@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from flexattn_zoo import _torch
 from flexattn_zoo.formula.expr import Expr, substitute
 from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.planning.mask import Mask
@@ -81,6 +82,17 @@ class KernelFailure(RuntimeError):
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def require_recoverable_weights(up: Upstream) -> None:
+    """Backward takes `exp(score - lse)`, which is wrong once `lse` is too large to hold a digit."""
+    is_lost = (up.lse < -1 / 16 / torch.finfo(up.lse.dtype).eps) & (up.lse > -torch.inf)
+    matters = up.grad_out.any(3) if up.grad_lse is None else up.grad_out.any(3) | (up.grad_lse != 0)
+    _torch.assert_without_waiting(
+        ~(is_lost & matters).any(),
+        "a query whose scores all have a huge negative bias, such as -1e9, got a gradient, which "
+        "a fused kernel would compute wrongly. Hide its pairs with a mask or with -inf",
+    )
 
 
 def share(part: Tensor, whole: Tensor) -> Tensor:

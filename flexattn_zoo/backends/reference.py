@@ -53,10 +53,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Rows:
     peak = scores.detach().amax(3)
     empty = (peak == -torch.inf)[..., None]
     scores = scores.masked_fill(empty, 0)
-    lse = scores.logsumexp(3, keepdim=True)
     if job.sinks is not None:
-        lse = torch.logaddexp(lse, job.sinks.value.to(lse)[:, None, None])
-    weights = (scores - lse).exp().masked_fill(empty, 0)
+        scores = torch.cat([scores, job.sinks.value.to(scores)[:, None, None].expand_as(empty)], 3)
+    # Not exp(scores - lse): a huge bias on a whole row would round the normaliser away.
+    lse = scores.logsumexp(3, keepdim=True)
+    weights = scores.softmax(3)[..., : k.shape[2]].masked_fill(empty, 0)
     if problem.keep is not None:
         keep = evaluate(problem.keep, grid(scores.shape, q.device))
         weights = weights * keep / (1 - problem.dropout_p)

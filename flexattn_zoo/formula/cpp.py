@@ -74,6 +74,7 @@ _FLOAT = _ANY | _STEPS | _ROUGH | {"div": "{0} / {1}", "reciprocal": "1 / {0}", 
 
 _ARRAYS = {"q": ("[ROWS]", "[i]"), "k": ("[KEYS]", "[j]"), "rows": ("[KEYS][ROWS]", "[j][i]")}
 LARGE_TABLE = 1 << 20
+MOST_BY_ROWS, MOST_ARRAYS = 4, 1000  # they lie on the stack
 
 Ranges = Callable[[Expr], Mapping[Expr, tuple[float, float]]]
 
@@ -93,6 +94,9 @@ def _require_certainty(root: Expr, ranges: Ranges) -> None:
             if n.op in (*_STEPS, "sign") or not n.dtype.is_floating_point:
                 raise Unsupported(f"{n.op} of a rounded value")
             rough.add(n)
+        is_narrow = n.dtype.itemsize < 4 and n.dtype != torch.bool
+        if n.op == "cast" and n.args[0].dtype.is_floating_point and is_narrow:
+            raise Unsupported("a cast that C++ need not wrap as torch does")
         if n.op in _SHIFTS or n.op in _DIVISIONS:
             (least, most), (low, high) = (ranges(a)[a] for a in n.args)
             if n.op in _SHIFTS:
@@ -127,6 +131,12 @@ def _with_offsets(old: Expr, new: Expr) -> Expr:
     return node("lookup", (source, offset), new.static, new.dtype)
 
 
+def _stage(n: Expr) -> str:
+    """How often a value changes within a block."""
+    reads = n.reads - {"b", "h"}
+    return "q" if reads == {"q"} else "k" if reads == {"k"} else "pair" if reads else "once"
+
+
 def _is_read_by_rows(n: Expr) -> bool:
     """Reading a large table of pairs down its columns would miss the cache at every step."""
     is_by_pair = n.op == "lookup" and n.reads - {"b", "h"} == {"q", "k"}
@@ -153,13 +163,15 @@ class Loops:
         self.variables, self.tables = variables, [n for n in nodes if n.op == "table"]
         self.names: dict[Expr, str] = {}
         self.lines: dict[str, list[str]] = {"once": [], "q": [], "k": [], "rows": [], "pair": []}
-        by_rows = set(filter(_is_read_by_rows, nodes))
+        by_rows = [n for n in nodes if _is_read_by_rows(n)][:MOST_BY_ROWS]
         offsets = set(walk(*(n.args[1] for n in by_rows)))
+        if sum(_stage(n) in _ARRAYS for n in nodes) > MOST_ARRAYS:
+            raise Unsupported("too long a formula")
         for at, n in enumerate(nodes):
             if n.dtype not in TYPES:
                 raise Unsupported(str(n.dtype))
             kind, name, value = TYPES[n.dtype], f"t{at}", self._value(n)
-            stage = "rows" if n in by_rows else "".join(n.reads - {"b", "h"})
+            stage = "rows" if n in by_rows else _stage(n)
             if stage in _ARRAYS:
                 size, index = _ARRAYS[stage]
                 self.lines["once"].append(f"{kind} {name}{size};")
@@ -168,10 +180,10 @@ class Loops:
             elif n.op == "table" and n.static.value.ndim:
                 self.lines["once"].append(f"const auto* __restrict {name} = {value};")
             else:
-                for where in (
-                    (("pair", "rows") if n in offsets else ("pair",)) if stage else ("once",)
-                ):
-                    self.lines[where].append(f"const auto {name} = {kind}({value});")
+                line = f"const auto {name} = {kind}({value});"
+                self.lines[stage].append(line)
+                if stage == "pair" and n in offsets:
+                    self.lines["rows"].append(line)
             self.names[n] = name
 
     def _value(self, n: Expr) -> str:

@@ -149,6 +149,21 @@ def test_the_lowest_number_of_the_scores_dtype_hides_a_pair():
     torch.testing.assert_close(got, fz.attention(*qkv, fz.causal()))
 
 
+@pytest.mark.parametrize("bias", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_that_is_all_huge_bias_never_gets_a_wrong_gradient(bias):
+    padded = fz.from_flex(score_mod=lambda s, b, h, q, k: torch.where(q >= 60, s + bias, s))
+    q, k, v = make_qkv(64, heads=1, dtype=torch.float32)
+
+    def total_weight(backend, rows):
+        out = fz.attention(q, k, v, padded, backend=backend)[:, :, :rows]
+        return torch.autograd.grad(out.sum(), v)[0][..., 0].sum().item()
+
+    assert total_weight("reference", 64) == pytest.approx(64)
+    assert total_weight("tiled", 60) == pytest.approx(60)
+    with pytest.raises(RuntimeError, match="Hide its pairs with a mask"):
+        total_weight("tiled", 64)
+
+
 def test_flex_refuses_atomic_sums_when_torch_is_deterministic(monkeypatch):
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     layer = fz.Attention(fz.t5_bias(), 2, backend="flex")

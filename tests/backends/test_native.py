@@ -13,6 +13,7 @@ import flexattn_zoo as fz
 from flexattn_zoo import compiler
 from flexattn_zoo.backends.tiled import native
 from flexattn_zoo.backends.tiled.products import Products
+from flexattn_zoo.planning import counter
 from tests.backends import cases
 from tests.oracle import assert_matches, dense_attention, indices, make_qkv, with_gradients
 
@@ -165,8 +166,46 @@ def test_builds_are_kept_and_need_no_writable_cache(tmp_path, monkeypatch):
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert answer(1) == 1
-    (kept,) = (tmp_path / "flexattn_zoo" / "cpu").iterdir()
+    (kept,) = tmp_path.rglob("*.so")
     written = kept.stat().st_mtime_ns
     assert answer(1) == 1 and kept.stat().st_mtime_ns == written
     monkeypatch.setenv("XDG_CACHE_HOME", str(kept))  # a file, so no folder can be made in it
     assert answer(2) == 2
+
+
+def test_a_damaged_build_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    source = 'extern "C" int answer() { return 3; }'
+    compiler.library(source, ())
+    (kept,) = tmp_path.rglob("*.so")
+    whole = kept.read_bytes()
+    kept.unlink()  # this process has it mapped
+    kept.write_bytes(whole[: len(whole) // 3])
+    compiler._library.cache_clear()
+    assert compiler.library(source, ()).answer() == 3
+    assert len(whole) in [path.stat().st_size for path in tmp_path.rglob("*.so")]
+
+
+def test_few_queries_do_not_copy_a_long_cache(monkeypatch):
+    monkeypatch.delattr(native._Launch, "run")
+    q, k = indices(16, 4000, 3984)
+    assert_matches(
+        cases.attend("tiled", fz.sliding_window(64), q_offset="end"),
+        lambda *x: dense_attention(*x, (k <= q) & (q - k < 64)),
+        make_qkv(16, 4000, dtype=torch.bfloat16),
+    )
+
+
+def test_copies_of_the_keys_gradients_do_not_grow_with_the_threads():
+    k = torch.empty(1, 1, 1 << 17, 128, device="meta")
+    assert native._parts(k, k, 64) == 2
+    assert native._parts(k.expand(1, 32, -1, -1), k, 64) == 64
+    assert native._parts(k[:, :, :4096], k[:, :, :4096], 16) == 16
+
+
+def test_many_lookups_in_a_large_table_fit_the_stack(monkeypatch):
+    monkeypatch.setattr(counter, "LEAST_TILES", 1)
+    codes, tag = torch.arange(22000 * 80).view(-1, 80), torch.full((512,), 300 * 80 + 79)
+    plan = fz.plan(fz.from_flex(lambda b, h, q, k: (codes[(q - k).abs()] == tag[q]).any()), 512)
+    apart = (torch.arange(4)[:, None] - torch.arange(4)).abs()
+    assert plan.tiles.dense()[0, 0].tolist() == (apart >= 2).tolist()

@@ -79,7 +79,7 @@ def test_booleans_casts_and_constants():
     logic = set(cpp._BOOLEAN) - STRUCTURE - {"sub", "neg", "relu"}
     assert_as_torch(logic, flags, flags)
     values = torch.tensor([-2.7, -0.2, 0, 0.2, 100.5])
-    x, dtypes = per_index(values, Q), [torch.bool, torch.int8, torch.int64, torch.float64]
+    x, dtypes = per_index(values, Q), [torch.bool, torch.int32, torch.int64, torch.float64]
     for dtype, got in zip(dtypes, compute([cast(x, d) for d in dtypes], 5, 1), strict=True):
         assert torch.equal(got[:, 0], values.to(dtype))
     constants = [(-(2**63), torch.int64), (-5, torch.int32), (0.1, torch.float32)]
@@ -114,6 +114,7 @@ def test_derivatives_are_autograds_at_kinks_too():
         cast(apply("log2", Q + K + 1), torch.int64),
         apply("sqrt", Q * K) < 3,
         apply("floor", apply("exp", Q - K) * 2),
+        cast((Q - K) * 1e10, torch.uint8),
         Q % K,
         apply("floor_divide", Q, K - 20),
         (Q * K * 2**50) % 7,

@@ -15,10 +15,11 @@ from torch import Tensor
 from flexattn_zoo.backends.problem import Grads, Problem, Rows, Upstream, compute_dtype
 from flexattn_zoo.backends.tiled.native import calls, hooks, tiles
 from flexattn_zoo.formula.operators import Unsupported
-from flexattn_zoo.planning.tiles import tile_count
+from flexattn_zoo.planning.tiles import TILE, tile_count
 
 LEAST_QUERIES = 16  # the kernel's vectors run across queries
 WIDEST_VECTOR = 16
+SPARE_ELEMENTS = 1 << 24  # for copies of the keys' gradients, however small the queries are
 MOST_TOTALS = 1 << 25  # table gradients, of which each thread has its own
 
 
@@ -27,6 +28,10 @@ class _Launch:
         if not q.is_cpu or q.shape[2] < LEAST_QUERIES or not (q.numel() and v.numel()):
             raise Unsupported("not the kernel's shape")
         self.dtype, shape = compute_dtype(q.dtype), (*q.shape[:3], k.shape[2])
+        is_in_place = q.dtype == self.dtype and k.is_contiguous() and v.is_contiguous()
+        reads_few_keys = problem.mask.tiles.count * 4 * TILE < k.shape[2] * problem.mask.tiles.rows
+        if q.shape[2] < TILE and reads_few_keys and not is_in_place:
+            raise Unsupported("copying the cache would take longer than attending to it")
         # The kernel checks no index, so a caller's slip must stop here.
         assert k.shape == (len(q), *v.shape[1:3], q.shape[3]) and len(v) == len(q)
         assert problem.mask.shape[2:] == shape[2:] and q.shape[1] % k.shape[1] == 0
@@ -66,9 +71,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Rows:
     return Rows(out.to(q.dtype), lse, peak if problem.wants_peak else None)
 
 
-def _parts(lanes: int, threads: int, tiles: int) -> int:
-    """How many tasks share a key head's queries, so that few heads still busy every thread."""
-    return min(threads // math.gcd(lanes, threads), -(-2 * threads // lanes), tiles)
+def _parts(q: Tensor, k: Tensor, threads: int) -> int:
+    """How many tasks share a key head's queries, so that few heads still busy every thread.
+
+    Each has its own copy of the keys' gradients, so memory limits them too.
+    """
+    lanes = len(k) * k.shape[1]
+    wanted = min(threads // math.gcd(lanes, threads), -(-2 * threads // lanes))
+    room = max(SPARE_ELEMENTS, 2 * q.numel()) // k.numel()
+    return max(1, min(wanted, room, tile_count(q.shape[2])))
 
 
 def backward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) -> Grads:
@@ -79,7 +90,7 @@ def backward(q: Tensor, k: Tensor, v: Tensor, problem: Problem, up: Upstream) ->
         launch.hooks["gradient"], call.totals_size = gradient.compiled, gradient.size
     if call.threads * call.totals_size > MOST_TOTALS:
         raise Unsupported("too large a learned table")
-    call.parts = _parts(len(k) * k.shape[1], call.threads, tile_count(q.shape[2]))
+    call.parts = _parts(q, k, call.threads)
     outputs = {
         "dq": launch.empty(*q.shape),
         "dk": launch.empty(call.parts, *k.shape[:3], call.padded_size),

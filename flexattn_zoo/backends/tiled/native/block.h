@@ -1,7 +1,6 @@
-// What the kernel and a variant's formulas share. `real` is defined ahead of this text.
+// What the kernel and a variant's formulas share. calls.py defines `real`, TILE and ROWS.
 #include <stdint.h>
 
-constexpr int ROWS = 32;  // queries in a block, which are the lanes of its vectors
 constexpr int KEYS = 64;  // the most keys in a block
 
 struct Block {
@@ -11,6 +10,7 @@ struct Block {
   int64_t keys[KEYS];
   uint32_t visible[KEYS];  // a bit for each query
 };
+static_assert(ROWS == 32 && TILE % KEYS == 0);
 
 using Scores = real[KEYS][ROWS];
 

@@ -11,6 +11,9 @@ import torch
 from flexattn_zoo import compiler
 from flexattn_zoo.formula.cpp import TYPES
 from flexattn_zoo.formula.operators import Unsupported
+from flexattn_zoo.planning.tiles import TILE
+
+ROWS = 32  # queries in a block, which are the lanes of its vectors
 
 
 class Hook(ctypes.Structure):
@@ -38,7 +41,9 @@ class Call(ctypes.Structure):
 @functools.cache
 def sources(dtype: torch.dtype, *names: str) -> str:
     files = (Path(__file__).with_name(name).read_text() for name in ("block.h", *names))
-    return "\n".join([f"using real = {TYPES[dtype]};", *files])
+    return "\n".join(
+        [f"using real = {TYPES[dtype]}; constexpr int TILE = {TILE}, ROWS = {ROWS};", *files]
+    )
 
 
 def built(source: str, options: tuple[str, ...]) -> ctypes.CDLL:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -12,11 +13,14 @@ from flexattn_zoo.backends.tiled.native import calls
 from flexattn_zoo.formula import cpp
 from flexattn_zoo.formula.derivative import gradients
 from flexattn_zoo.formula.expr import Expr, apply, cast, scalar, variable, walk, with_dtype
+from flexattn_zoo.formula.operators import Unsupported
 from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.formula.tabulate import tabulated
 from flexattn_zoo.planning.intervals import ranges
 from flexattn_zoo.planning.mask import in_int32
 from flexattn_zoo.planning.regions import CPU
+
+MOST_LOOKUPS = 32  # learned ones; torch sums more of them faster
 
 _VARIABLES = {
     "b": "block.b",
@@ -49,9 +53,8 @@ class Compiled:
 
 
 def lowered(root: Expr, shape: Sequence[int], dtype: torch.dtype) -> Expr:
-    formula = in_int32(
-        tabulated(with_dtype(root, torch.float64, dtype), shape, CPU, worth=1), shape
-    )
+    per_token = tabulated(with_dtype(root, torch.float64, dtype), shape, CPU, worth=1)
+    formula = in_int32(per_token, shape)
     return cpp.lowered(formula, lambda part: ranges(part, shape))
 
 
@@ -67,17 +70,19 @@ class Gradient:
     def __init__(self, root: Expr, learned: frozenset[Table], dtype: torch.dtype) -> None:
         score, visible = variable("score", dtype), variable("visible", torch.bool)
         lookups = [n for n in walk(root) if n.op == "lookup" and n.args[0].static in learned]
+        if len(lookups) > MOST_LOOKUPS:
+            raise Unsupported("too many learned lookups")
         grads = gradients(root, variable("grad", dtype), [score, *lookups])
         self.starts: dict[Table, int] = {}
-        self.size, roots = 0, [grads[score]]
+        self.size, sums = 0, []
         for n in lookups:
             source, offset = n.args[0].static, n.args[1]
             if source not in self.starts:
                 self.starts[source], self.size = self.size, self.size + source.value.numel()
             # A change like log(q - k) is NaN at hidden pairs; keep those out of the sums.
-            roots += [apply("where", visible, grads[n], 0), offset, scalar(self.starts[source])]
-        loops = cpp.Loops(roots, _VARIABLES)
-        self.compiled = Compiled(_summing(loops, roots), loops, dtype)
+            sums.append((apply("where", visible, grads[n], 0), offset, scalar(self.starts[source])))
+        loops = cpp.Loops([grads[score], *itertools.chain(*sums)], _VARIABLES)
+        self.compiled = Compiled(_summing(loops, grads[score], sums), loops, dtype)
 
     def by_table(self, totals: Tensor) -> dict[Table, Tensor]:
         return {
@@ -86,14 +91,14 @@ class Gradient:
         }
 
 
-def _summing(loops: cpp.Loops, roots: Sequence[Expr]) -> str:
+def _summing(loops: cpp.Loops, d_score: Expr, sums: Sequence[tuple[Expr, Expr, Expr]]) -> str:
     """Adds to `totals` as seldom as each offset allows: per query, per key or per pair."""
-    before, per_pair, per_key, after = [], [f"values[j][i] = {loops.names[roots[0]]};"], [], []
+    before, per_pair, per_key, after = [], [f"values[j][i] = {loops.names[d_score]};"], [], []
     each = "for (int i = 0; i < ROWS; i++)"
-    for n in range(1, len(roots), 3):
-        grad, offset, start = (loops.names[root] for root in roots[n : n + 3])
-        reads, parts = roots[n + 1].reads - {"b", "h"}, f"parts{n}[i]"
-        before.append(f"{cpp.TYPES[roots[n].dtype]} parts{n}[ROWS] = {{}};")
+    for n, (addend, place, first) in enumerate(sums):
+        grad, offset, start = (loops.names[root] for root in (addend, place, first))
+        reads, parts = place.reads - {"b", "h"}, f"parts{n}[i]"
+        before.append(f"{cpp.TYPES[addend.dtype]} parts{n}[ROWS] = {{}};")
         if reads <= {"q"}:
             per_pair.append(f"{parts} += {grad};")
             after.append(f"{each} totals[{start} + {offset}] += {parts};")
@@ -104,7 +109,7 @@ def _summing(loops: cpp.Loops, roots: Sequence[Expr]) -> str:
                 f" totals[{start} + {offset}] += sum; }}"
             )
         else:
-            before.append(f"{cpp.TYPES[roots[n + 1].dtype]} offsets{n}[ROWS];")
+            before.append(f"{cpp.TYPES[place.dtype]} offsets{n}[ROWS];")
             per_pair.append(f"{parts} = {grad}, offsets{n}[i] = {offset};")
             per_key.append(f"{each} totals[{start} + offsets{n}[i]] += {parts};")
     return "\n".join([*before, loops.source("\n".join(per_pair), "\n".join(per_key)), *after])

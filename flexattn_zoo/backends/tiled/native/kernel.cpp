@@ -9,7 +9,7 @@
 #include <limits>
 #include <vector>
 
-constexpr int TILE = 128, STRIPS = TILE / ROWS;
+constexpr int STRIPS = TILE / ROWS;
 
 // `Call` in calls.py has the same fields.
 struct Call {
@@ -108,8 +108,8 @@ void add_to_queries(const real* keys, int size, const Block& block, Scores weigh
 
 // keys[j] += the sum over i of weights[j][i] * rows[i]
 void add_to_keys(real* keys, int size, const Block& block, Scores weights, const real* rows) {
-  product<true>([=](int j, int i) { return weights[j][i]; }, rows,
-                [=, &block](int j) { return keys + block.keys[j] * size; }, block.count, size, ROWS);
+  auto key = [=, &block](int j) { return keys + block.keys[j] * size; };
+  product<true>([=](int j, int i) { return weights[j][i]; }, rows, key, block.count, size, ROWS);
 }
 
 void hide(const Block& block, Scores scores, real value) {
@@ -193,9 +193,10 @@ struct Backward {
     for (int i = 0; i < row.length(); i++) {
       int64_t query = row.first() + i;
       if (c.lse[query] == -INFINITE) continue;
-      real sum = 0;
+      double sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (int d = 0; d < c.v_size; d++) sum += grad[i * c.v_size + d] * c.out[query * c.v_size + d];
+      for (int d = 0; d < c.v_size; d++)
+        sum += double(grad[i * c.v_size + d]) * c.out[query * c.v_size + d];
       shift[i] = c.lse[query], delta[i] = sum - (c.grad_lse ? c.grad_lse[query] : 0);
     }
     row.for_each_block([&](int strip, const Block& block) { add(row, strip, block, dk, dv); });

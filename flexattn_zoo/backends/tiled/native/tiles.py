@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flexattn_zoo.backends.tiled.native.calls import ROWS
 from flexattn_zoo.formula.operators import Unsupported
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.regions import Sampler
 from flexattn_zoo.planning.search import tile_regions
 from flexattn_zoo.planning.tiles import TILE
 
-ROWS = 32
 MOST_BYTES = 128 << 20  # beyond this, memory would no longer be linear in the length
 
 

@@ -24,7 +24,8 @@ inline Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 inline Vector exponential(Vector x) {
   constexpr int FRACTION = IS_FLOAT ? 23 : 52, BIAS = IS_FLOAT ? 127 : 1023;
   constexpr real LN_2 = 0.693147180559945309, LOG2_E = 1.442695040888963407;
-  constexpr real ROUNDER = real(3ll << (FRACTION - 1)) + BIAS;  // leaves an exponent in the low bits
+  // Adding this rounds to a whole number, and leaves it as an exponent in the low bits.
+  constexpr real ROUNDER = real(3ll << (FRACTION - 1)) + BIAS;
   Vector shifted = x * LOG2_E + ROUNDER, rest = x - (shifted - ROUNDER) * LN_2;
   constexpr int DEGREE = IS_FLOAT ? 7 : 13;
   constexpr auto taylor = [] {
@@ -48,7 +49,8 @@ template <bool ADDS, int HEIGHT, int WIDTH, class A, class C>
     for (int m = 0; m < HEIGHT; m++) {
       real factor = a(row + m, n);
 #pragma GCC unroll 2
-      for (int w = 0; w < WIDTH; w++) sums[m][w] += factor * at(b + n * stride + column + w * LANES);
+      for (int w = 0; w < WIDTH; w++)
+        sums[m][w] += factor * at(b + n * stride + column + w * LANES);
     }
   }
 #pragma GCC unroll 8

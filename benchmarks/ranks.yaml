@@ -8,6 +8,7 @@ sweeps:
     shape: 8x64
     dtype: float32
     contenders: [auto, balanced/needed, balanced/all_gather, zigzag/needed]
+    repeats: 21
     memory: false
 targets:
   - goal: Speed of two ranks against one

@@ -36,7 +36,7 @@ _MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 def command(name: str, output: Path) -> list[str]:
     bench, launcher = ["-m", "flexattn_zoo", "bench"], []
     if name == LAYER:
-        return [sys.executable, *bench, LAYER, "--repeats", "3", "--json", str(output)]
+        return [sys.executable, *bench, LAYER, "--repeats", "9", "--json", str(output)]
     if processes := suite.load(name).processes:
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

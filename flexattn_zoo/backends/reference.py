@@ -59,7 +59,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, job: Job) -> Rows:
     lse = scores.logsumexp(3, keepdim=True)
     weights = scores.softmax(3)[..., : k.shape[2]].masked_fill(empty, 0)
     if problem.keep is not None:
-        keep = evaluate(problem.keep, grid(scores.shape, q.device))
+        keep = evaluate(problem.keep, grid(weights.shape, q.device))
         weights = weights * keep / (1 - problem.dropout_p)
     out = weights.to(v.dtype) @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
     return Rows(out, lse.masked_fill(empty, -torch.inf)[..., 0], peak)

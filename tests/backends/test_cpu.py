@@ -192,3 +192,14 @@ def test_moba_block_sizes_do_not_share_a_cached_mask():
     for size in (32, 48):
         got = fz.attention(q, k, v, fz.moba(size, 1), q_offset="end")
         torch.testing.assert_close(got, dense_attention(q, k[:, :, size:], v[:, :, size:])[0])
+
+
+@pytest.mark.parametrize("backend", ["tiled", "reference"])
+def test_dropout_with_sinks(backend):
+    (q, k), sinks = indices(40), torch.tensor([0.5, -1.0])
+    keep = 2 * cases.kept_pairs((1, 2, 40, 40), 0.5, 3)
+    assert_matches(
+        cases.attend(backend, fz.causal() & fz.sinks(sinks), dropout_p=0.5, dropout_seed=3),
+        lambda *x: dense_attention(*x, k <= q, sinks=sinks, keep=keep),
+        make_qkv(40),
+    )

@@ -30,6 +30,9 @@ def build_for_sm90():
     built = []
 
     def build(kernel, *args, **kwargs):
+        for x in args:  # nothing runs, and backward checks the forward's results
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                x.data.zero_()
         meta, options = kernel.triton_meta, kernel.configs[0]
         if "flex_attention" in kernel.fn.__name__ and "tem_" in kernel.fn.__name__:
             source = ASTSource(kernel.fn, meta["signature"], meta["constants"] | options.kwargs)

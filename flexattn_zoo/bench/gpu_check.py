@@ -24,8 +24,9 @@ import typer
 from flexattn_zoo.backends.flex import tuned
 from flexattn_zoo.bench import suite
 from flexattn_zoo.bench.case import Case, one_of
-from flexattn_zoo.bench.results import FORMAT_VERSION, Results, write
+from flexattn_zoo.bench.results import FORMAT_VERSION, Results
 from flexattn_zoo.cli.common import friendly
+from flexattn_zoo.storage import write
 
 _BENCH = [sys.executable, "-m", "flexattn_zoo", "bench"]
 _PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda", "-q", "-p", "no:cacheprovider"]

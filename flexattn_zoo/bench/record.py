@@ -17,9 +17,10 @@ import typer
 from flexattn_zoo import shipped
 from flexattn_zoo.bench import report, suite
 from flexattn_zoo.bench.case import LAYER, Row, one_of
-from flexattn_zoo.bench.results import Results, write
+from flexattn_zoo.bench.results import Results
 from flexattn_zoo.bench.targets import Target
 from flexattn_zoo.cli.common import friendly
+from flexattn_zoo.storage import write
 
 _COMPILED = {"contender": "ours compiled"}
 _STOCK, _EAGER = {"contender": "stock Megatron"}, {"contender": "ours eager"}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from flexattn_zoo.bench.case import CONTENDERS, LAYER, Row
+from flexattn_zoo.storage import write
 
 FORMAT_VERSION = 1
 
@@ -72,19 +73,6 @@ def _cell(value: Any) -> Any:
     # Spreadsheets run text that starts like a formula.
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
-
-
-def write(path: Path, text: str) -> None:
-    """Whole or not at all, so that an interrupt leaves the last good file."""
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        path.write_text(text, encoding="utf-8")  # a link, a pipe or a device must stay one
-        return
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def check_writable(path: Path) -> None:

@@ -73,7 +73,7 @@ _ROUGH = {  # their last bits differ between libraries
 _FLOAT = _ANY | _STEPS | _ROUGH | {"div": "{0} / {1}", "reciprocal": "1 / {0}", "abs": "fabs({0})"}
 
 _ARRAYS = {"q": ("[ROWS]", "[i]"), "k": ("[KEYS]", "[j]"), "rows": ("[KEYS][ROWS]", "[j][i]")}
-LARGE_TABLE = 1 << 20
+LEAST_BY_ROWS = 1 << 20  # elements; a smaller table stays in the cache
 MOST_BY_ROWS, MOST_ARRAYS = 4, 1000  # they lie on the stack
 
 Ranges = Callable[[Expr], Mapping[Expr, tuple[float, float]]]
@@ -140,7 +140,7 @@ def _stage(n: Expr) -> str:
 def _is_read_by_rows(n: Expr) -> bool:
     """Reading a large table of pairs down its columns would miss the cache at every step."""
     is_by_pair = n.op == "lookup" and n.reads - {"b", "h"} == {"q", "k"}
-    return is_by_pair and n.args[0].static.value.numel() >= LARGE_TABLE
+    return is_by_pair and n.args[0].static.value.numel() >= LEAST_BY_ROWS
 
 
 def _constant(value: bool | int | float) -> str:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from flexattn_zoo.backends.flex.promises import CONTIGUOUS, SAFE_ROWS
-from flexattn_zoo.storage import cache_folder
+from flexattn_zoo.storage import cache_folder, write
 
 FORMAT_VERSION = 1
 FILE_NAME = "tuning.json"
@@ -85,12 +84,7 @@ def store(new: Sequence[Entry]) -> None:
     entries = [*(entry for entry in read(file) if entry.call not in calls), *new]
     content = {"format_version": FORMAT_VERSION, "entries": [*map(asdict, entries)]}
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    write(file, json.dumps(content, indent=1) + "\n")
     loaded.cache_clear()
 
 

@@ -23,11 +23,12 @@ _HOMES = {
     "variants.text": ("parse",),
 }
 _STARRED = ("variants.annotations", "variants.catalog")
-_SUBPACKAGES = ("backends", "parallel")
+_SUBPACKAGES = ("backends", "parallel", "sparse")
 
 if TYPE_CHECKING:
     from flexattn_zoo import backends as backends
     from flexattn_zoo import parallel as parallel
+    from flexattn_zoo import sparse as sparse
     from flexattn_zoo.checking import Report as Report
     from flexattn_zoo.checking import check as check
     from flexattn_zoo.explaining import Explanation as Explanation

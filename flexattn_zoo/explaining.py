@@ -274,8 +274,8 @@ def _work(
 ) -> tuple[int, float, int | None, int | None, float | None, bool]:
     batch, heads, q_len, kv_len = context.shape
     every = batch * heads * q_len * kv_len
-    if program.blocks is not None:
-        pairs = program.blocks.pairs(context) * heads
+    if program.lists is not None:
+        pairs = program.lists.pairs(context) * heads
         return pairs, pairs / every, None, None, None, False
     groups = program.mask.regrouped
     mask = program.mask if groups is None else groups.mask

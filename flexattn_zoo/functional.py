@@ -15,7 +15,7 @@ from flexattn_zoo.formula.wrappers import plain
 from flexattn_zoo.planning.context import QOffset
 from flexattn_zoo.planning.plan import Plan
 from flexattn_zoo.runtime import operators, transforms, unplanned
-from flexattn_zoo.runtime.arguments import Call, checked_call, results
+from flexattn_zoo.runtime.arguments import Call, checked_call, pooled_among, results
 from flexattn_zoo.runtime.preparing import on_plan
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import as_variant
@@ -62,21 +62,22 @@ def attention(
 
     A row with no visible key has output 0 and log-sum-exp -inf.
     """
-    call = checked_call(
-        q,
-        k,
-        v,
-        data=data,
-        params=params,
-        scale=scale,
-        dropout_p=dropout_p,
-        dropout_seed=dropout_seed,
-        head_offset=head_offset,
-        num_heads=num_heads,
-        backend=backend,
-        return_lse=return_lse,
-        return_max_logits=return_max_logits,
-    )
+    options: dict[str, Any] = {
+        "data": data,
+        "params": params,
+        "scale": scale,
+        "dropout_p": dropout_p,
+        "dropout_seed": dropout_seed,
+        "head_offset": head_offset,
+        "num_heads": num_heads,
+        "backend": backend,
+        "return_lse": return_lse,
+        "return_max_logits": return_max_logits,
+    }
+    if pooled := pooled_among(q, k, v):
+        options |= {"q_offset": q_offset, "cu_seqlens": cu_seqlens, "cu_seqlens_q": cu_seqlens_q}
+        return pooled.attended(q, k, v, variant_or_plan, **options)
+    call = checked_call(q, k, v, **options)
     if not isinstance(variant_or_plan, Plan):
         places = q_offset, cu_seqlens, cu_seqlens_q
         return results(_without_plan(call, variant_or_plan, places), call.shape)

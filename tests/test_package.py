@@ -29,6 +29,7 @@ LAYERS = [
     ["runtime"],
     ["functional"],
     ["parallel"],
+    ["sparse"],
     ["module", "config"],
     ["megatron", "hf"],
 ]

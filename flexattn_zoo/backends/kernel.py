@@ -1,10 +1,14 @@
 """What a backend prepares, and for what.
 
 A backend is a module with `refusal(program, shape)`, why it cannot run that exactly, or None;
-`prepare(program, shape)`, its kernel; and `NATIVE`, what it does itself among "sinks", "moba",
+`prepare(program, shape)`, its kernel; and `NATIVE`, what it does itself among "sinks", "lists",
 "regrouping", "blanking" and "dropout". The rest is taken out of the program and wrapped around it.
 With "ranges", it needs no regrouping where the mask has ranges. It may have `drawback(program,
 shape)`, why `auto` should pass it over all the same.
+
+One that takes lists of keys also has `selection(program, shape, ranking)`, which chooses them, and
+`scores(program, shape)`. That kernel ignores v, and its output is `[batch, groups, queries, count *
+width]`: at each listed key, the changed scores' sum over the heads that see it, or else -inf.
 
 Backward takes the final output and log-sum-exp rather than the kernel's own. A softmax can thus be
 split over many kernels, whose gradients simply add up.
@@ -109,6 +113,14 @@ class Kernel(ABC):
 
     @abstractmethod
     def backward(self, q: Tensor, k: Tensor, v: Tensor, slots: Slots, saved: Saved) -> Grads: ...
+
+
+class Selection(ABC):
+    tables: Sequence[Table] = ()
+
+    @abstractmethod
+    def choose(self, q: Tensor, k: Tensor, slots: Slots) -> Tensor:
+        """`[batch, groups, queries, count]` in int32, each list rising and with its -1 last."""
 
 
 Prepare = Callable[[Program, Shape], Kernel]

@@ -14,7 +14,7 @@ from flexattn_zoo.formula.expr import with_dtype
 from flexattn_zoo.formula.tables import Slots
 from flexattn_zoo.planning.program import Program
 
-NATIVE = {"sinks", "moba", "regrouping", "blanking", "dropout"}
+NATIVE = {"sinks", "lists", "regrouping", "blanking", "dropout"}
 MAX_PAIRS = 1 << 31
 
 
@@ -23,14 +23,13 @@ def refusal(program: Program, shape: Shape) -> str | None:
     return f"it would hold all {pairs:,} scores in memory" if pairs > MAX_PAIRS else None
 
 
-def _visible(q: Tensor, k: Tensor, program: Program) -> Tensor:
-    pairs, blocks = (*q.shape[:3], k.shape[2]), program.blocks
+def _visible(q: Tensor, k: Tensor, program: Program, slots: Slots) -> Tensor:
+    pairs = (*q.shape[:3], k.shape[2])
     visible = evaluate(program.mask.expr, grid(pairs, q.device))
-    if blocks is not None:
-        own = blocks.of_query.to(q.device)[:, None, :, None].expand(*q.shape[:3], 1)
-        chosen = torch.cat([own, blocks.choose(q.detach(), k.detach())], 3)
-        of_key = blocks.of_key.to(q.device)[:, None, None, None, :]
-        visible = visible & (chosen[..., None] == of_key).any(3)
+    if program.lists is not None:
+        keys = program.lists.keys(q, k, slots).long() + 1
+        listed = keys.new_zeros(*keys.shape[:3], k.shape[2] + 1).scatter(3, keys, 1)[..., 1:]
+        visible = visible & listed.bool().repeat_interleave(q.shape[1] // keys.shape[1], 1)
     return visible.expand(pairs)
 
 
@@ -50,7 +49,10 @@ def logits(
     visible: Tensor | None = None,
 ) -> Tensor:
     """`[batch, heads, queries, keys]` scores after the score change; -inf where hidden."""
-    dtype, visible = compute_dtype(q.dtype), _visible(q, k, program) if visible is None else visible
+    dtype, visible = (
+        compute_dtype(q.dtype),
+        _visible(q, k, program, slots) if visible is None else visible,
+    )
     scores = (q.where(visible.any(3, keepdim=True), 0) @ _seen(k, visible).mT).to(dtype) * scale
     indices = grid(scores.shape, q.device)
     if program.score is not None:
@@ -64,7 +66,7 @@ def logits(
 
 class Reference(Differentiable):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, slots: Slots) -> Output:
-        program, visible = self.program, _visible(q, k, self.program)
+        program, visible = self.program, _visible(q, k, self.program, slots)
         scores = logits(q, k, program, self.shape.scale, slots, visible)
         max_logits = scores.detach().amax(3)
         empty = (max_logits == -torch.inf)[..., None]

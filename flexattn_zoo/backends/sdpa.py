@@ -41,8 +41,8 @@ def _is_causal(mask: Mask) -> bool | None:
 
 
 def refusal(program: Program, shape: Shape) -> str | None:
-    if program.score is not None or program.blocks is not None:
-        return "torch's fused kernels take no score change and no choice of blocks"
+    if program.score is not None or program.lists is not None:
+        return "torch's fused kernels take no score change and no lists of chosen keys"
     if _is_causal(program.mask) is None:
         return "torch's fused kernels offer only full attention, and causal with q_offset 0"
     if program.is_scattered:

@@ -38,7 +38,7 @@ def race(case: Case, team: Team, ranks: int, queries: int | None) -> Iterator[re
     call = checked_call(q, k, v, data=work.learned, params=work.params)
     prepared, inputs = on_plan(Batch(work).plan().planned, call)
     program, slots = replace(prepared.program, sinks=None), prepared.slots(inputs, None)
-    if program.blocks is not None:  # its calls depend on q and k
+    if program.lists is not None:  # its calls depend on q and k
         return
     seen = []
     for part, shape in _parts(program, call.shape, ranks, queries):

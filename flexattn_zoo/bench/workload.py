@@ -160,9 +160,9 @@ class Batch:
     @cached_property
     def pairs(self) -> int:
         """The visible pairs, over all rows and heads."""
-        if (blocks := self.program.blocks) is None:
+        if (lists := self.program.lists) is None:
             return self.program.mask.pairs(**self.sizes)
-        size, top_k = blocks.size, blocks.top_k
+        size, top_k = lists.width, lists.count
         position = torch.cat([torch.arange(n) for row in self.lengths for n in row])
         keys = position % size + 1 + (position // size).clamp(max=top_k - 1) * size
         return int(keys.sum()) * self.workload.shape.heads

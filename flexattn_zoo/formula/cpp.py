@@ -73,7 +73,8 @@ _ROUGH = {  # their last bits differ between libraries
 }
 _FLOAT = _ANY | _STEPS | _ROUGH | {"div": "{0} / {1}", "reciprocal": "1 / {0}", "abs": "fabs({0})"}
 
-_ARRAYS = {"q": ("[ROWS]", "[i]"), "k": ("[KEYS]", "[j]"), "rows": ("[KEYS][ROWS]", "[j][i]")}
+BY_QUERY = {"b": "once", "h": "once", "q": "i", "k": "j"}  # the loop in which each index changes
+_ARRAYS = {"i": ("[ROWS]", "[i]"), "j": ("[KEYS]", "[j]"), "rows": ("[KEYS][ROWS]", "[j][i]")}
 LEAST_BY_ROWS = 1 << 20  # elements; a smaller table stays in the cache
 MOST_BY_ROWS, MOST_ARRAYS = 4, 1000  # they lie on the stack
 
@@ -132,12 +133,6 @@ def _with_offsets(old: Expr, new: Expr) -> Expr:
     return node("lookup", (source, offset), new.static, new.dtype)
 
 
-def _stage(n: Expr) -> str:
-    """How often a value changes within a block."""
-    reads = n.reads - {"b", "h"}
-    return "q" if reads == {"q"} else "k" if reads == {"k"} else "pair" if reads else "once"
-
-
 def _is_read_by_rows(n: Expr) -> bool:
     """Reading a large table of pairs down its columns would miss the cache at every step."""
     is_by_pair = n.op == "lookup" and n.reads - {"b", "h"} == {"q", "k"}
@@ -153,26 +148,31 @@ def _constant(value: bool | int | float) -> str:
 
 
 class Loops:
-    """Computes `roots` for query `i` of `ROWS` and key `j` of `count`, which is at most `KEYS`.
+    """Computes `roots` for `i` below `ROWS` and `j` below `count`, which is at most `KEYS`.
 
     Each part is computed as seldom as it can be. `variables` is the C++ of each variable, and the
     source reads `tables`, an array of pointers.
     """
 
-    def __init__(self, roots: Sequence[Expr], variables: Mapping[str, str]) -> None:
-        nodes = walk(*roots)
+    def __init__(
+        self,
+        roots: Sequence[Expr],
+        variables: Mapping[str, str],
+        loops: Mapping[str, str] = BY_QUERY,
+    ) -> None:
+        self.loops, nodes = loops, walk(*roots)
         self.variables, self.tables = variables, [n for n in nodes if n.op == "table"]
         self.names: dict[Expr, str] = {}
-        self.lines: dict[str, list[str]] = {"once": [], "q": [], "k": [], "rows": [], "pair": []}
+        self.lines: dict[str, list[str]] = {"once": [], "i": [], "j": [], "rows": [], "pair": []}
         by_rows = [n for n in nodes if _is_read_by_rows(n)][:MOST_BY_ROWS]
         offsets = set(walk(*(n.args[1] for n in by_rows)))
-        if sum(_stage(n) in _ARRAYS for n in nodes) > MOST_ARRAYS:
+        if sum(self.stage(n) in _ARRAYS for n in nodes) > MOST_ARRAYS:
             raise Unsupported("too long a formula")
         for at, n in enumerate(nodes):
             if n.dtype not in TYPES:
                 raise Unsupported(str(n.dtype))
             kind, name, value = TYPES[n.dtype], f"t{at}", self._value(n)
-            stage = "rows" if n in by_rows else _stage(n)
+            stage = "rows" if n in by_rows else self.stage(n)
             if stage in _ARRAYS:
                 size, index = _ARRAYS[stage]
                 self.lines["once"].append(f"{kind} {name}{size};")
@@ -186,6 +186,11 @@ class Loops:
                 if stage == "pair" and n in offsets:
                     self.lines["rows"].append(line)
             self.names[n] = name
+
+    def stage(self, n: Expr) -> str:
+        """How often a value changes within a block."""
+        loops = {self.loops.get(name, "pair") for name in n.reads} - {"once"}
+        return "pair" if len(loops) > 1 else next(iter(loops), "once")
 
     def _value(self, n: Expr) -> str:
         if n.op == "variable":
@@ -216,11 +221,11 @@ class Loops:
 
     def source(self, per_pair: str, per_key: str = "") -> str:
         """The loops, with the caller's statements last in each."""
-        once, query, key, rows, pair = ("\n".join(lines) for lines in self.lines.values())
+        once, inner, outer, rows, pair = ("\n".join(lines) for lines in self.lines.values())
         return f"""
 {once}
-for (int i = 0; i < ROWS; i++) {{ {query} }}
-for (int j = 0; j < count; j++) {{ {key} }}
+for (int i = 0; i < ROWS; i++) {{ {inner} }}
+for (int j = 0; j < count; j++) {{ {outer} }}
 for (int i = 0; i < ROWS; i++) for (int j = 0; j < count; j++) {{ {rows} }}
 for (int j = 0; j < count; j++) {{
 #pragma omp simd

@@ -165,6 +165,8 @@ class Slots(dict[Table, Tensor]):
 
     may_be_kept = True  # whether a kernel may hold memory from the call until its backward
 
+    meanwhile: Callable[[], None] | None = None  # work that fills a slot, and can hide a transfer
+
     def __init__(self, device: torch.device, given: Mapping[Table, Tensor] | Any = ()) -> None:
         super().__init__(given)
         self.device = device
@@ -180,6 +182,11 @@ class Slots(dict[Table, Tensor]):
             value = value if output is None else value[output]
         self[table] = value
         return value
+
+    def catch_up(self) -> None:
+        work, self.meanwhile = self.meanwhile, None
+        if work is not None:
+            work()
 
     def of(self, table: Table | None) -> Tensor | None:
         return None if table is None else self[table]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexattn_zoo.backends.rows import inverse, take_rows
 from flexattn_zoo.formula.expr import B, K, per_index
 from flexattn_zoo.formula.tables import sent
 from flexattn_zoo.hf import combine
@@ -16,7 +17,6 @@ from flexattn_zoo.hf.masks import ModelMask
 from flexattn_zoo.hf.positions import branch_positions
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.plan import Plan, plan
-from flexattn_zoo.runtime.rows import inverse, take_rows
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
 from flexattn_zoo.variants.catalog import documents
 

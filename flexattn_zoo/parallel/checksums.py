@@ -55,7 +55,7 @@ def of_mask(mask: Mask) -> int:
 def _tables(program: Program) -> list[Table]:
     """All that it reads besides the mask's, down to what recipes are made from."""
     read = [n.static for expr in (program.score, program.keep) for n in tables_of(expr or SCORE)]
-    blocks = program.blocks.tables if program.blocks else []
+    blocks = program.lists.tables if program.lists else []
     return lineage([*read, *blocks, *filter(None, [program.sinks])])
 
 
@@ -78,8 +78,8 @@ def of_structure(program: Program) -> int:
     numbers = {table: n for n, table in enumerate(_tables(program))}
     formulas = [expr and Formula(expr) for expr in (program.mask.expr, program.score)]
     recipes = [(table.value.shape, table.recipe) for table in numbers]
-    top_k = program.blocks and program.blocks.top_k
-    return of_text(_plain([formulas, recipes, program.sinks, top_k], numbers))
+    count = program.lists and program.lists.count
+    return of_text(_plain([formulas, recipes, program.sinks, count], numbers))
 
 
 def _plain(value: Any, numbers: Mapping[Table, int]) -> Any:

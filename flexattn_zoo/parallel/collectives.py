@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,19 +98,27 @@ def _renamed(new: str, old: str) -> Any:
     return getattr(dist, new if hasattr(dist, new) else old)
 
 
-class _Gather(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, ranks: Ranks, layout: Layout) -> Tensor:
-        ctx.ranks, ctx.layout = ranks, layout
-        return ranks.whole(shard, layout)
+    def forward(ctx: Any, x: Tensor, function: Any, transposed: Any) -> Tensor:
+        ctx.transposed = transposed
+        return function(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.ranks.own_sum(grad, ctx.layout), None, None
+        return ctx.transposed(grad), None, None
+
+
+def linear(
+    x: Tensor, function: Callable[[Tensor], Tensor], transposed: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """A collective of `x`, whose gradient is the `transposed` one."""
+    return _Linear.apply(x, function, transposed)
 
 
 def gather_tokens(shard: Tensor, dim: int, ranks: Ranks, layout: Layout) -> Tensor:
     """The whole sequence on every rank; each token's gradient returns to its owner."""
     if layout.is_whole:
         return shard
-    return _Gather.apply(shard.movedim(dim, 0), ranks, layout).movedim(0, dim)
+    whole, own_sum = (functools.partial(f, layout=layout) for f in (ranks.whole, ranks.own_sum))
+    return linear(shard.movedim(dim, 0), whole, own_sum).movedim(0, dim)

@@ -15,7 +15,7 @@ from flexattn_zoo.parallel.collectives import Ranks
 from flexattn_zoo.parallel.nodes import require_pair
 from flexattn_zoo.parallel.planning import Plan
 from flexattn_zoo.runtime import operators
-from flexattn_zoo.runtime.arguments import Call, checked_call, results
+from flexattn_zoo.runtime.arguments import Call, checked_call, pooled_among, results
 
 
 def attention(
@@ -54,6 +54,19 @@ def attention(
             data-parallel wrapper does.
     """
 
+    options: dict[str, Any] = {
+        "data": data,
+        "params": params,
+        "scale": scale,
+        "dropout_p": dropout_p,
+        "dropout_seed": dropout_seed,
+        "head_offset": head_offset,
+        "num_heads": num_heads,
+        "backend": backend,
+        "return_lse": return_lse,
+        "return_max_logits": return_max_logits,
+    }
+
     def checked() -> Call:
         if not isinstance(plan, Plan):
             raise TypeError(f"plan must come from fz.parallel.plan, got {type(plan).__name__}")
@@ -63,22 +76,14 @@ def attention(
             )
         if node_groups is not None:
             require_pair(node_groups)
-        return checked_call(
-            q,
-            k,
-            v,
-            data=data,
-            params=params,
-            scale=scale,
-            dropout_p=dropout_p,
-            dropout_seed=dropout_seed,
-            head_offset=head_offset,
-            num_heads=num_heads,
-            backend=backend,
-            return_lse=return_lse,
-            return_max_logits=return_max_logits,
-        )
+        return checked_call(q, k, v, **options)
 
+    if pooled := pooled_among(q, k, v):
+        if exchange != "needed" or node_groups is not None:
+            raise ValueError(
+                "pooled keys are on every rank, so they take no exchange or node_groups"
+            )
+        return pooled.attended(q, k, v, plan, group=group, check_ranks=check_ranks, **options)
     try:
         call = checked()
     except (TypeError, ValueError):

@@ -232,7 +232,7 @@ class Staged(_Exchange):
 
 
 class AtOnce(_Exchange):
-    """The needed keys in one transfer and one call, for moba and the reference backend."""
+    """The needed keys in one transfer and one call, for lists of keys and the reference backend."""
 
     def _prepare_pieces(self) -> None:
         self.transfer, self.order, self.piece = self.stages.at_once
@@ -241,6 +241,7 @@ class AtOnce(_Exchange):
 
     def _keys(self, k: Tensor, v: Tensor, slots: Slots) -> tuple[Tensor, ...]:
         own, fetched = _pack(k, v, slots.of(self.filled)), self._fetch(k, v, self.transfer, slots)
+        slots.catch_up()  # the selection, while the keys travel
         both = torch.cat([own, fetched.wait()])
         return _unpack(both.index_select(0, slots[self.order]), k.shape[3])
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flexattn_zoo._torch import without_dispatch_modes
 from flexattn_zoo.backends.kernel import compute_dtype
+from flexattn_zoo.formula.expr import K, Q, apply, scalar
 from flexattn_zoo.parallel.balancing import balanced
 from flexattn_zoo.parallel.heads import shares
 from flexattn_zoo.parallel.layouts import KV_LAYOUTS, LAYOUTS, Layout, contiguous, whole, zigzag
@@ -20,6 +21,7 @@ from flexattn_zoo.parallel.tokens import Tokens
 from flexattn_zoo.planning import tickets
 from flexattn_zoo.planning.context import Context, QOffset, whole_number
 from flexattn_zoo.planning.documents import Boundaries
+from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.plan import Planned, planning_context
 from flexattn_zoo.planning.program import refuse_unread
 from flexattn_zoo.variants.algebra import Variant
@@ -147,6 +149,7 @@ def plan(
     world_size: int,
     *,
     layout: str | Tensor = "balanced",
+    keys_per_query: int | None = None,
     kv_len: int | None = None,
     kv_layout: str | Tensor | None = None,
     batch: int = 1,
@@ -162,6 +165,9 @@ def plan(
     `layout` is "balanced", "zigzag" (per document, given `cu_seqlens`), "contiguous", or a
     `[world_size, slots]` tensor of positions. A list of variants shares one layout; `select` gives
     each one's plan. The other keywords are those of `fz.plan`, for the whole sequence.
+
+    `keys_per_query` is for `fz.sparse`, where a query ranks the keys that the variant shows and
+    then reads only so many. "balanced" then evens out both kinds of work.
 
     `kv_layout` is "zigzag", "contiguous", a tensor, or "whole" if every rank holds all keys. By
     default the keys lie with the queries; if `kv_len` or `cu_seqlens_q` sets them apart, they are
@@ -180,13 +186,17 @@ def plan(
         context = planning_context(seq_len, kv_len, batch, heads, *places)
         refuse_unread(set().union(*(v.data_names() for v in variants)), set(), context)
         planned = {
-            v: Planned(v, _for(v, context), find_tiles=False) for v in dict.fromkeys(variants)
+            v: Planned(v, with_data_of(v, context), find_tiles=False)
+            for v in dict.fromkeys(variants)
         }
         documents = None if cu_seqlens is None else context.boundaries
         is_self = context.kv_len == seq_len and context.queries is None
         holds_keys = is_self and kv_layout is None
         if layout == "balanced":
-            queries = balanced([planned[v].mask for v in variants], world_size, holds_keys)
+            masks = [mask for v in variants for mask in _work(planned[v], keys_per_query)]
+            queries = balanced(masks, world_size, holds_keys)
+        elif keys_per_query is not None:
+            raise ValueError("keys_per_query only steers layout='balanced'")
         else:
             rows = context.queries.rows if context.queries else documents if is_self else None
             queries = _layout("layout", layout, LAYOUTS, seq_len, world_size, rows)
@@ -200,6 +210,17 @@ def plan(
             for v, p in planned.items()
         }
         return Plan([layers[v] for v in variants])
+
+
+def _work(planned: Planned, keys_per_query: int | None) -> list[Mask]:
+    """Reading a list of n keys costs each query as much as a window of n would."""
+    context = planned.context
+    if keys_per_query is None and (lists := planned.lists):
+        keys_per_query = lists.count * lists.width
+    if keys_per_query is None:
+        return [planned.mask]
+    near = apply("abs", Q - K) < scalar(whole_number("keys_per_query", keys_per_query, 1))
+    return [planned.mask, Mask(planned.mask.expr & context.localised(near), context.shape)]
 
 
 def _layout(
@@ -221,7 +242,7 @@ def _layout(
     return (whole if given == "whole" else contiguous)(tokens, world_size)
 
 
-def _for(variant: Variant, context: Context) -> Context:
+def with_data_of(variant: Variant, context: Context) -> Context:
     """`context` with just the data that this variant reads."""
     if context.queries is not None and not variant.reads_documents:
         raise ValueError(

@@ -45,9 +45,10 @@ class Piece:
 
     def of_call(self, program: Program, shape: Shape) -> tuple[Program, Shape]:
         """Its part of a whole call."""
-        blocks = program.blocks and program.blocks.among(self.queries, self.keys)
+        tokens = self.queries.numpy(), self.keys.numpy(), program.mask.shape[3]
+        lists = program.lists and program.lists.among(*tokens)
         shape = shape._replace(q_len=len(self.queries), kv_len=len(self.keys), return_lse=True)
-        return replace(program.moved(self.moves, self.mask), blocks=blocks), shape
+        return replace(program.moved(self.moves, self.mask), lists=lists), shape
 
 
 def _cuts_no_tile(at: np.ndarray, tokens: int) -> bool:

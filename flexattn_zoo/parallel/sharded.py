@@ -22,6 +22,7 @@ from flexattn_zoo.parallel.nodes import Levels, between_nodes, inside_node
 from flexattn_zoo.parallel.routes import Routes
 from flexattn_zoo.parallel.stages import Stages
 from flexattn_zoo.planning.derived import derived
+from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.plan import Planned
 from flexattn_zoo.planning.program import Program
@@ -86,6 +87,7 @@ class Sharded:
     agreed: set[tuple[Ranks, str]] = field(default_factory=set)  # calls that need no more waits
     due: list[bool] = field(default_factory=list)  # see `compare_next`
     claims: MutableMapping[Prepared, dict[str, Any]] = field(default_factory=WeakKeyDictionary)
+    lists: Lists | None = None  # of chosen keys
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sharded, (self.planned, self.routes, self.axes, self.stages)
@@ -147,7 +149,8 @@ class Sharded:
             make = (
                 functools.partial(_Largest, ranks, make) if call.shape.return_max_logits else make
             )
-            prepared, inputs = on_plan(self.planned, whole, make, (ranks, exchange, levels))
+            route = ranks, exchange, levels, self.lists
+            prepared, inputs = on_plan(self.planned, whole, make, route)
             claims |= self._program_claims(prepared, inputs, whole) if check else {}
         except agreement.Disagreement:
             raise
@@ -164,6 +167,7 @@ class Sharded:
     def _build(
         self, ranks: Ranks, exchange: str, levels: Levels | None, program: Program, shape: Shape
     ) -> Kernel:
+        program = replace(program, lists=self.lists or program.lists)
         if exchange == "heads" or (levels and levels.between.size == 1):
             return Heads(*self.layouts, ranks, program, shape, build)
         if levels is None or levels.inside.size == 1:
@@ -280,7 +284,7 @@ def _levels(node_groups: Sequence[Any], ranks: Ranks, exchange: str) -> Levels:
 def _exchange(
     name: str, stages: Stages, ranks: Ranks, program: Program, shape: Shape, prepare: Prepare
 ) -> Kernel:
-    splits = program.blocks is None and shape.backend != "reference"
+    splits = program.lists is None and shape.backend != "reference"
     kind = AllGather if name == "all_gather" else Staged if splits else AtOnce
     if stages.routes.kv_layout.is_whole:
         kind = Staged  # whose local stage is then the only one

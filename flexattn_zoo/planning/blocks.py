@@ -1,94 +1,119 @@
-"""The blocks of keys that moba chooses among, and its choice."""
+"""Runs of keys that are pooled, or chosen, as one."""
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flexattn_zoo.formula.tables import Table
-from flexattn_zoo.planning.context import Context
-
-GATES_PER_STEP = {True: 1 << 22, False: 1 << 26}  # on a CPU, and where each step costs launches
+from flexattn_zoo.planning.documents import Boundaries
 
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Block numbers, `[batch or 1, tokens]`. They count on through a row's documents."""
+    """Each array is `[batch or 1, blocks]`. Blocks count on through a row's documents.
 
-    of_query: Tensor
-    first_of_query: Tensor  # the first block of the query's document
-    of_key: Tensor
-    size: int
-    top_k: int
+    A document's last block may be short, padding is in none, and a row with fewer blocks than the
+    others ends in empty ones.
+    """
+
+    start: np.ndarray
+    stop: np.ndarray
+    first: np.ndarray  # the numbers of its document's first and last blocks
+    last: np.ndarray
+    size: int  # none holds more keys
 
     @staticmethod
-    def of(context: Context, block_size: int, top_k: int) -> Blocks:
-        position = torch.arange(context.kv_len, device="cpu")[None]
-        start = context.boundaries.start if context.boundaries else torch.zeros_like(position)
-        begins = (position - start) % block_size == 0
-        if context.boundaries:
-            padding = context.boundaries.number < 0
-            begins[:, 1:] &= ~(padding[:, 1:] & padding[:, :-1])  # one block for a run of padding
-        block = begins.cumsum(1) - 1
-        queries = context.q_positions()
-        keys = context.queries and context.queries.keys
-        low, high = (keys.start, keys.end) if keys else (0, context.kv_len)
-        if ((queries < low) | (queries >= high)).any():
-            raise ValueError("moba needs each query's own key among the keys; check q_offset")
-        own, first = (x.take_along_dim(queries, 1) for x in (block, block.gather(1, start)))
-        return Blocks(own, first, block, block_size, top_k)
+    def of(tokens: int, boundaries: Boundaries | None, size: int) -> Blocks:
+        position = np.arange(tokens)[None]
+        start, end = 0 * position, np.full_like(position, tokens)
+        if boundaries is not None:
+            start, end = boundaries.start.numpy(), boundaries.end.numpy()
+        begins = ((position - start) % size == 0) & (position < end)
+        (row, at), counts = begins.nonzero(), begins.sum(1)
+        number = np.arange(len(at)) - (counts.cumsum() - counts)[row]
+        shape, start, end = (len(begins), max(counts.max(), 1)), start[row, at], end[row, at]
+        found = Blocks(*np.full((2, *shape), tokens), *np.indices((2, *shape))[2], size)  # type: ignore[call-arg]
+        found.start[row, number], found.stop[row, number] = at, np.minimum(at + size, end)
+        found.first[row, number] = number - (at - start) // size
+        found.last[row, number] = number + (end - 1 - at) // size
+        return found
 
-    def pairs(self, context: Context) -> int:
-        """For one head. Earlier blocks are all whole, so any choice gives this count."""
-        size, positions = self.size, context.q_positions().expand(context.batch, -1)
-        start, end = torch.tensor(0), torch.tensor(context.kv_len)
-        if context.boundaries is not None:
-            spans = (context.boundaries.start, context.boundaries.end)
-            start, end = (x.expand(context.batch, -1).gather(1, positions) for x in spans)
-        earlier = (self.of_query - self.first_of_query).clamp(max=self.top_k - 1)
-        return int((((positions - start) % size + 1 + earlier * size) * (positions < end)).sum())
-
-    def among(self, queries: Tensor, keys: Tensor) -> Blocks:
-        """For some of the tokens; `keys`, in order, must hold every block that can be chosen."""
-        own, first = self.of_query[:, queries], self.first_of_query[:, queries]
-        return replace(self, of_query=own, first_of_query=first, of_key=self.of_key[:, keys])
-
-    @cached_property
-    def choices(self) -> int:
-        """How many earlier blocks a query takes at most."""
-        return min(self.top_k - 1, int((self.of_query - self.first_of_query).max()))
-
-    @cached_property
+    @property
     def count(self) -> int:
-        return int(max(self.of_key.max(), self.of_query.max())) + 1
+        return self.start.shape[1]
+
+    @property
+    def floor(self) -> np.ndarray:
+        """Where each one's document starts."""
+        return np.take_along_axis(self.start, self.first, 1)
+
+    @cached_property
+    def offsets(self) -> Table:
+        return constant(self.start - self.floor)
+
+    def widened(self, size: int) -> Blocks:
+        """Each reaching on to `size` keys, within its document."""
+        end = np.take_along_axis(self.stop, self.last, 1)
+        stop = np.where(self.start < self.stop, np.minimum(self.start + size, end), self.stop)
+        return replace(self, stop=stop, size=size)
+
+    def among(self, keys: np.ndarray, size: int | None = None) -> Blocks:
+        """Counted in the keys at these rising positions, `[batch or 1, keys]`."""
+        start, stop = (_search(keys, end, "left") for end in (self.start, self.stop))
+        return replace(self, start=start, stop=stop, size=size or self.size)
+
+    def holding(self, positions: np.ndarray) -> np.ndarray:
+        """The block of each of `[batch or 1, n]` positions, or -1."""
+        number = _search(self.start, positions, "right") - 1
+        return np.where(positions < np.take_along_axis(self.stop, number, 1), number, -1)
+
+    def windows(self, before: int = 0) -> np.ndarray:
+        """`[batch or 1, blocks, before + size]` keys, with -1 for those that a block lacks."""
+        keys = self.start[..., None] + np.arange(-before, self.size)
+        return np.where((keys >= self.floor[..., None]) & (keys < self.stop[..., None]), keys, -1)
 
     @cached_property
     def tables(self) -> list[Table]:
-        """Each key's block, each block's size, and each query's first and own block."""
-        sizes = torch.stack([row.bincount(minlength=self.count) for row in self.of_key])
-        ends = (x[:, None, :, None] for x in (self.first_of_query, self.of_query))
-        return [Table(x) for x in (self.of_key, sizes.clamp(min=1)[..., None, None], *ends)]
+        """`start` and `stop`, as kernels read them."""
+        return [constant(end.astype(np.int32)) for end in (self.start, self.stop)]
 
-    def choose(self, q: Tensor, k: Tensor) -> Tensor:
-        """`[batch, heads, queries, choices]` earlier blocks, with -1 where there are too few."""
-        of_key, sizes, *ends = (table.at(q.device) for table in self.tables)
-        # Summing in float64 before rounding to float32 makes the gates, and so the ties,
-        # independent of the order of summation, which varies with shapes and sharding.
-        sums = k.new_zeros(len(k), self.count, k.shape[1], k.shape[3], dtype=torch.float64)
-        for total, keys, blocks in zip(sums, k, of_key.expand(len(k), -1), strict=True):
-            total.index_add_(0, blocks, keys.transpose(0, 1).double())
-        means = (sums / sizes).float().double().permute(0, 2, 3, 1)
-        means = means.repeat_interleave(q.shape[1] // k.shape[1], 1)
-        block, chosen = torch.arange(self.count, device=q.device), []
-        step = max(1, GATES_PER_STEP[q.is_cpu] // (len(q) * q.shape[1] * self.count))
-        for queries, first, own in zip(*(x.split(step, 2) for x in (q, *ends)), strict=True):
-            gates = (queries.double() @ means).float()
-            gates.masked_fill_((block < first) | (block >= own), -torch.inf)
-            values, best = (
-                x[..., : self.choices] for x in gates.sort(descending=True, stable=True)
-            )
-            chosen.append(best.masked_fill(~(values > -torch.inf), -1))
-        return torch.cat(chosen, 2)
+    def members(self, indices: Tensor) -> Tensor:
+        """`[batch, ..., n]` blocks as `[batch, ..., n * size]` keys, with -1 for none."""
+        at = indices.clamp(0, self.count - 1)
+        start, stop = (
+            table.at(at.device)
+            .expand(len(at), -1)
+            .gather(1, at.flatten(1).long())
+            .view(*at.shape, 1)
+            for table in self.tables
+        )
+        keys = start + torch.arange(self.size, dtype=torch.int32, device=at.device)
+        return keys.masked_fill((keys >= stop) | (at != indices)[..., None], -1).flatten(-2)
+
+    @cached_property
+    def digest(self) -> tuple[int, int, bytes]:
+        data = np.stack([self.start, self.stop, self.first]).astype(np.int32).data
+        return self.size, self.count, hashlib.sha1(data, usedforsecurity=False).digest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blocks) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def constant(values: np.ndarray) -> Table:
+    with torch.inference_mode(False):
+        return Table(torch.from_numpy(np.array(values, order="C")))
+
+
+def _search(rows: np.ndarray, values: np.ndarray, side: str) -> np.ndarray:
+    count = max(len(rows), len(values))
+    pairs = ((rows[n % len(rows)], values[n % len(values)]) for n in range(count))
+    return np.stack([row.searchsorted(wanted, side) for row, wanted in pairs])

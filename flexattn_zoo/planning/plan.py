@@ -21,6 +21,7 @@ from flexattn_zoo.planning import block_mask, tickets
 from flexattn_zoo.planning.clauses import Clause, Traced
 from flexattn_zoo.planning.context import Context, QOffset, whole_number
 from flexattn_zoo.planning.identity import are_alike, identity
+from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.planning.mask import Mask, own_table
 from flexattn_zoo.planning.ownership import own_copy
 from flexattn_zoo.planning.program import Program, bind, bind_mask, refuse_unread, split
@@ -94,12 +95,17 @@ class Planned:
         future = self.mask.expr & self.context.localised(Q < K)
         return Mask(future, self.context.shape).tiles.count > 0
 
+    @property
+    def lists(self) -> Lists | None:
+        """Those that the variant chooses itself."""
+        selectors = [part for part in self.parts if part.kind == "moba"]
+        return bind(selectors, self.context, self.mask).lists if selectors else None
+
     @functools.cached_property
     def pairs(self) -> int:
         """How many are visible, over all rows and heads."""
-        program = bind([p for p in self.parts if p.kind == "moba"], self.context, self.mask)
-        if program.blocks is not None:
-            return program.blocks.pairs(self.context) * self.context.heads
+        if lists := self.lists:
+            return lists.pairs(self.context) * self.context.heads
         return self.mask.pairs(self.context.batch, self.context.heads)
 
     @functools.cached_property

@@ -22,10 +22,10 @@ from flexattn_zoo.formula.expr import (
     with_scalars_as_lookups,
 )
 from flexattn_zoo.formula.tables import Recipe, Table
-from flexattn_zoo.planning.blocks import Blocks
 from flexattn_zoo.planning.clauses import Clause, Traced, clauses
 from flexattn_zoo.planning.context import Context
 from flexattn_zoo.planning.derived import Source
+from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.planning.lookups import checked_score
 from flexattn_zoo.planning.mask import Mask, planned
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Documents, Term, Variant
@@ -36,10 +36,10 @@ from flexattn_zoo.variants.registry import suggestion
 class Program(Source):
     """Its formulas take the indices of the call's own tensors; offsets are inside them."""
 
-    mask: Mask  # for moba, every key that a query could choose
+    mask: Mask  # with lists, every key that could be on them
     score: Expr | None = None
     sinks: Table | None = None  # one logit for each of the call's heads
-    blocks: Blocks | None = None
+    lists: Lists | None = None
     keep: Expr | None = None  # the pairs that dropout keeps
     seed: Table | None = None  # of that draw
     unseen: tuple[Expr | None, ...] = (None, None)  # of the whole mask, if the kernel must be told
@@ -56,7 +56,7 @@ class Program(Source):
     @property
     def needs_lse(self) -> bool:
         """Whether it has a part that most kernels get by way of their log-sum-exp."""
-        return bool(self.sinks or self.blocks or self.keep or self.is_scattered)
+        return bool(self.sinks or self.lists or self.keep or self.is_scattered)
 
     def moved(self, moves: Mapping[Expr, Expr], mask: Mask) -> Program:
         """The same attention on other tokens; `moves` maps their indices to the present ones."""
@@ -144,7 +144,7 @@ def bind(parts: Sequence[Clause | Traced], context: Context, mask: Mask | None =
     for part in parts:
         if isinstance(part, Clause) and isinstance(part.variant, Term) and part.kind == "moba":
             sizes = (int(part.variant.arguments[name]) for name in ("block_size", "top_k"))
-            program = replace(program, blocks=Blocks.of(context, *sizes))
+            program = replace(program, lists=Lists.of_moba(context, *sizes))
     return program
 
 

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.tables import Slots
-from flexattn_zoo.planning.blocks import Blocks
 from flexattn_zoo.planning.clauses import Clause, Traced
 from flexattn_zoo.planning.context import Context, whole_number
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.program import Program, bind, bind_mask
 from flexattn_zoo.planning.tiles import TILE, Tiles
+from flexattn_zoo.runtime import moba
+from flexattn_zoo.runtime.arguments import shape_of
 
 EXACT_PAIRS = 1 << 26  # a larger part of a mask is drawn from its tiles
 PAIRS_PER_STRIP = 1 << 21
@@ -173,13 +174,12 @@ class Scene:
     @cached_property
     def _chosen_blocks(self) -> tuple[Tensor, Tensor]:
         """Each query's blocks, its own included, and each key's block."""
-        every = self.program.blocks
-        assert every is not None
-        columns = (every.of_query, every.first_of_query, every.of_key)
-        own, first, of_key = (x[self.row % len(x)][None] for x in columns)
-        q, k = (x[None, None] for x in self._own_qk())
-        chosen = Blocks(own, first, of_key, every.size, every.top_k).choose(q, k)[0, 0]
-        return torch.cat([own.T, chosen], 1), of_key[0]
+        lists = self.program.lists
+        assert lists is not None and lists.blocks is not None
+        q, k = (x.expand(self.context.batch, 1, -1, -1) for x in self._own_qk())
+        chosen = moba.choosing(lists, shape_of(q, k, k)).read(q, k, Slots(q.device))
+        of_key = torch.from_numpy(lists.blocks.holding(np.arange(k.shape[2])[None]))
+        return chosen[self.row, 0], of_key[self.row % len(of_key)]
 
     def _logits(self, scores: Tensor, queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
         if self.program.score is not None:

@@ -76,6 +76,14 @@ def shape_of(
     return Shape(*sizes, q.dtype, q.device, q.is_cuda, *options, *flags, is_strict)
 
 
+def pooled_among(*operands: Any) -> Any:
+    """One that `fz.sparse.pool` made, if any."""
+    for x in operands:
+        if not isinstance(x, Tensor) and hasattr(x, "attended"):
+            return x
+    return None
+
+
 def checked_call(
     q: Tensor,
     k: Tensor,

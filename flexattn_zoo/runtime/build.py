@@ -10,15 +10,15 @@ from torch import Tensor
 
 from flexattn_zoo import backends
 from flexattn_zoo.backends.autograd import Differentiable
+from flexattn_zoo.backends.inverted import Inverted
 from flexattn_zoo.backends.kernel import Grads, Kernel, KernelFailure, Output, Prepare, Saved, Shape
 from flexattn_zoo.formula.tables import Slots
 from flexattn_zoo.planning.program import Program
-from flexattn_zoo.runtime import choice
+from flexattn_zoo.runtime import choice, moba
 from flexattn_zoo.runtime.blanking import blanked
 from flexattn_zoo.runtime.centring import Centred, Checked, huge_bias, is_moderate
 from flexattn_zoo.runtime.dropout import Dropout
 from flexattn_zoo.runtime.fallback import Fallback, FlashOrTriton
-from flexattn_zoo.runtime.moba import Moba
 from flexattn_zoo.runtime.regroup import Regrouping
 from flexattn_zoo.runtime.sinks import Sinks
 
@@ -31,7 +31,7 @@ def build(
     """`exchange` splits the program over several kernels, for the queries at `positions`."""
     name = choice.choose(program, shape)
     is_default = shape.backend == "auto" and name in backends.FLEXES
-    may_switch = is_default and bool(exchange or program.blocks)
+    may_switch = is_default and bool(exchange)
     chosen = shape._replace(backend=name, may_switch=may_switch, may_fall_back=is_default)
     kernel: Kernel = Chosen(program, chosen, exchange, positions)
     if is_default:
@@ -47,15 +47,17 @@ def _stack(program: Program, shape: Shape, exchange: Wrapper | None = None) -> K
         return Sinks(program, shape, functools.partial(_stack, exchange=exchange))
     if exchange is not None:
         return exchange(program, shape, _stack)
-    if program.blocks and "moba" not in backend.NATIVE:
-        return Moba(program, shape, _stack)
+    if program.lists and program.lists.indices is None:
+        program = replace(program, lists=moba.choosing(program.lists, shape))
+    if program.lists and "lists" not in backend.NATIVE:
+        return Inverted(program, shape, _stack)
     if shape.may_switch:
         part = shape._replace(backend=choice.for_part(program, shape), may_switch=False)
         return Noted(part.backend, _stack(program, part))
     has_order = "regrouping" in backend.NATIVE or (
         "ranges" in backend.NATIVE and program.mask.ranges
     )
-    if not has_order and program.mask.regrouped:
+    if not (has_order or program.lists) and program.mask.regrouped:
         return Regrouping(program, shape, _stack)
     if any(program.unseen) and "blanking" not in backend.NATIVE:
         return blanked(program, shape, _stack)
@@ -98,7 +100,7 @@ class Chosen(Noted):
         stack: Prepare = functools.partial(_stack, exchange=exchange)
         if program.score and shape.backend not in ("reference", "te"):  # they take any bias
             drops_apart = program.keep and shape.backend != "tiled"
-            merges = exchange or program.sinks or program.blocks or drops_apart
+            merges = exchange or program.sinks or program.lists or drops_apart
             if merges and not is_moderate(program.score):
                 stack = functools.partial(Checked, prepare=stack)
             if bias := huge_bias(program.score):

@@ -127,7 +127,7 @@ class Centred(Kernel):
             slot_of[positions[real]] = real.nonzero()[:, 0]
             bias, slot = substitute(bias, moves), per_index(slot_of, Q)
             mask = Mask(substitute(mask.expr, moves), (*shape.pairs[:3], mask.shape[3]))
-        if program.blocks:  # a query may not choose the keys that the bias favours
+        if program.lists:  # a query may not choose the keys that the bias favours
             bias = apply("minimum", bias, 0)
         visible = apply("where", mask.expr, with_dtype(bias, torch.float64, self.dtype), -math.inf)
         if program.sinks:

@@ -72,9 +72,14 @@ def reason_against(name: str, program: Program, shape: Shape, is_auto: bool = Tr
 
 
 def for_part(program: Program, shape: Shape) -> str:
-    """For one stage of an exchange, or one call of moba, where `auto` took flex for the whole."""
+    """For one stage of an exchange, where `auto` took flex for the whole."""
     faster = itertools.takewhile("flex".__ne__, preferences(program, shape))
     return next((n for n in faster if not reason_against(n, program, shape)), "flex")
+
+
+def for_scores(program: Program, shape: Shape) -> Any:
+    """The backend that ranks keys, and that scores the listed ones."""
+    return backend("tiled")
 
 
 def _say_once(message: str) -> None:

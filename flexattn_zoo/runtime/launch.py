@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class Prepared:
     captured: list[Table]  # trained tensors that the variant holds itself
     trains: list[bool]  # whether each of those needed gradients
     watched: list[Tensor]  # constants that a user could change before backward
+    meanwhile: list[Callable[[], None]] = field(default_factory=list)  # for the next `slots` alone
 
     @functools.cached_property
     def learned(self) -> list[Table]:
@@ -54,6 +55,7 @@ class Prepared:
 
     def slots(self, inputs: Sequence[Tensor], seed: Tensor | None) -> Slots:
         slots = Slots(device := self.device)
+        slots.meanwhile = self.meanwhile.pop() if self.meanwhile else None
         for table, x in zip((*self.given, *self.captured), inputs, strict=False):
             if x.device != device:  # the caller could refill pinned memory before it is read
                 x = x.to(device, non_blocking=x.is_cpu and not x.is_pinned())

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import Tensor
 
 from flexattn_zoo.backends.kernel import Grads, Kernel, Output, Prepare, Saved, Shape
+from flexattn_zoo.backends.rows import inverse, take_rows
 from flexattn_zoo.formula.tables import Slots, Table
 from flexattn_zoo.planning.program import Program
-from flexattn_zoo.runtime.rows import inverse, take_rows
 
 
 class Regrouping(Kernel):

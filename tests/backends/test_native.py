@@ -192,7 +192,7 @@ def test_a_damaged_build_is_replaced(tmp_path, monkeypatch):
 
 
 def test_few_queries_do_not_copy_a_long_cache(monkeypatch):
-    monkeypatch.delattr(native.Native, "_run")
+    monkeypatch.delattr(native.calls, "run")
     q, k = indices(16, 4000, 3984)
     assert_matches(
         cases.attend("tiled", fz.sliding_window(64), q_offset="end"),
@@ -203,9 +203,9 @@ def test_few_queries_do_not_copy_a_long_cache(monkeypatch):
 
 def test_copies_of_the_keys_gradients_do_not_grow_with_the_threads():
     k = torch.empty(1, 1, 1 << 17, 128, device="meta")
-    assert native._parts(k, k, 64) == 2
-    assert native._parts(k.expand(1, 32, -1, -1), k, 64) == 64
-    assert native._parts(k[:, :, :4096], k[:, :, :4096], 16) == 16
+    assert native.parts_for(k, k, 64) == 2
+    assert native.parts_for(k.expand(1, 32, -1, -1), k, 64) == 64
+    assert native.parts_for(k[:, :, :4096], k[:, :, :4096], 16) == 16
 
 
 def test_many_lookups_in_a_large_table_fit_the_stack(monkeypatch):

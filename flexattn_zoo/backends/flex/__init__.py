@@ -24,6 +24,7 @@ from flexattn_zoo.formula.tables import Slots, Table
 from flexattn_zoo.planning.program import Program
 
 NATIVE: set[str] = set()
+LEAST_BLOCK = 16
 
 
 def refusal(program: Program, shape: Shape) -> str | None:
@@ -31,6 +32,8 @@ def refusal(program: Program, shape: Shape) -> str | None:
         return "flex_attention has no float64 kernel"
     if not (shape.is_cuda or shape.device.type == "cpu"):
         return f"it runs on CUDA and CPU, not on {shape.device.type}"
+    if program.lists and program.lists.indices and program.lists.width < LEAST_BLOCK:
+        return f"it reads whole tiles, so it takes lists of blocks of {LEAST_BLOCK} keys or more"
     if program.learned - {program.sinks} and shape.is_deterministic:
         return "it sums a learned table's gradient atomically, and torch is set to be deterministic"
     for formula in filter(None, (program.mask.expr, program.score)):
@@ -45,7 +48,7 @@ def refusal(program: Program, shape: Shape) -> str | None:
     if shape.return_lse or shape.return_max_logits or program.needs_lse:
         return (
             "torch's CPU kernel returns neither the largest logits nor the log-sum-exp, which "
-            "dropout, sinks, moba and context parallelism need too"
+            "dropout, sinks, chosen keys and context parallelism need too"
         )
     return None
 

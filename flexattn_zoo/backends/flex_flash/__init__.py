@@ -53,8 +53,8 @@ def refusal(program: Program, shape: Shape) -> str | None:
         return "it does not return the largest logits"
     if shape.needs_grad and shape.is_deterministic:
         return "it sums the queries' gradient in any order, and torch is set to be deterministic"
-    if program.blocks or program.mask.lists_first_tiles_only:
-        return "it would make moba wait for the GPU"
+    if program.lists or program.mask.lists_first_tiles_only:
+        return "it would wait for the GPU to learn which keys were chosen"
     for formula in filter(None, (program.mask.expr, program.score)):
         if name := unsupported(formula):
             return f"torch cannot write `{name}` for it; look its values up in a table"

@@ -87,8 +87,8 @@ def _segments(mask: Mask, pairs: tuple[int, ...]) -> Segments:
 def _translate(program: Program, shape: Shape) -> tuple[Request, Segments, Scores]:
     if program.is_scattered:
         raise Unsupported("TE needs the tokens whole and in order; use exchange='heads'")
-    if program.blocks is not None:
-        raise Unsupported("TE has no kernel that chooses blocks of keys, as moba does")
+    if program.lists is not None:
+        raise Unsupported("TE has no kernel for lists of chosen keys")
     segments, scores = _segments(program.mask, shape.pairs), read_scores(program.score, shape.pairs)
     if shape.return_lse:
         raise Unsupported("TE does not return the log-sum-exp")

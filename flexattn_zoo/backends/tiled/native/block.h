@@ -1,6 +1,7 @@
-// What the kernel and a variant's formulas share. calls.py defines `real`, TILE and ROWS.
+// What the kernel and a variant's formulas share. calls.py defines `real` and TILE.
 #include <stdint.h>
 
+constexpr int ROWS = 32;  // queries in a block, which are the lanes of its vectors
 constexpr int KEYS = 64;  // the most keys in a block
 
 struct Block {
@@ -10,12 +11,6 @@ struct Block {
   int64_t keys[KEYS];
   uint32_t visible[KEYS];  // a bit for each query
 };
-static_assert(ROWS == 32 && TILE % KEYS == 0);
+static_assert(TILE % KEYS == 0);
 
 using Scores = real[KEYS][ROWS];
-
-// A formula, built apart from the kernel so that a new variant compiles in a moment.
-struct Hook {
-  void (*function)(const void* const* tables, double* totals, const Block&, const Scores, Scores);
-  const void* const* tables;
-};

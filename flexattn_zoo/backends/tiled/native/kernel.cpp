@@ -129,9 +129,9 @@ struct Scoring {
   auto run(const Row& row, const Block& block, const real* queries) {
     const Call& c = row.c;
     dot_keys(c.k + row.first_key() * c.size, c.size, block, queries, raw);
-    if (c.change.function) c.change.function(c.change.tables, nullptr, block, raw, changed);
-    if (c.keep.function) c.keep.function(c.keep.tables, nullptr, block, raw, kept);
-    return c.change.function ? changed : raw;
+    if (c.change) c.change(block, raw, changed);
+    if (c.keep) c.keep(block, raw, kept);
+    return c.change ? changed : raw;
   }
 };
 
@@ -167,7 +167,7 @@ struct Forward {
       Vector fade = exponential(before - shift), &whole = at(mass + strip * ROWS + i);
       whole = whole * fade + total;
       for (int d = 0; d < c.v_size; d++) at(summed + d * ROWS + i) *= fade;
-      if (c.keep.function)
+      if (c.keep)
         for (int j = 0; j < block.count; j++) at(weights[j] + i) *= at(scoring.kept[j] + i);
     }
     add_to_queries(c.v + row.first_key() * c.v_size, c.v_size, block, weights, summed);
@@ -211,7 +211,7 @@ struct Backward {
   void add(const Row& row, int strip, const Block& block, real* dk, real* dv) {
     auto weights = scoring.run(row, block, queries.strip(strip));
     dot_keys(c.v + row.first_key() * c.v_size, c.v_size, block, d_out.strip(strip), d_scores);
-    bool drops = c.keep.function;
+    bool drops = bool(c.keep);
     for (int i = 0; i < ROWS; i += LANES) {
       Vector lse = at(shift + strip * ROWS + i), pull = at(delta + strip * ROWS + i);
       for (int j = 0; j < block.count; j++) {
@@ -220,8 +220,7 @@ struct Backward {
         at(weights[j] + i) = weight * kept, at(d_scores[j] + i) = weight * (d_weight * kept - pull);
       }
     }
-    if (c.gradient.function)
-      c.gradient.function(c.gradient.tables, totals, block, scoring.raw, d_scores);
+    if (c.gradient) c.gradient(block, scoring.raw, d_scores, totals);
     hide(block, weights, 0), hide(block, d_scores, 0);
     add_to_keys(dv, c.padded_v_size, block, weights, d_out_rows.strip(strip));
     add_to_keys(dk, c.padded_size, block, d_scores, query_rows.strip(strip));

@@ -1,0 +1,38 @@
+"""The block selection of MiniMax-M3 (2026)."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flexattn_zoo.sparse.attending import attention
+from flexattn_zoo.sparse.methods.parts import CAUSAL, indexing, loss_of, only
+from flexattn_zoo.sparse.selection import top_k
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.catalog import chunked
+
+
+def minimax(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    index_q: Tensor,
+    index_k: Tensor,
+    count: int = 16,
+    variant: Variant | str = CAUSAL,
+    *,
+    block: int = 128,
+    loss: str | None = "sparse",
+    scale: float | None = None,
+    **where: Any,
+) -> tuple[Tensor, Tensor]:
+    """Each key head reads `count` blocks: the query's own, and those with the best single key.
+
+    `index_q` has a head for each key head, and `index_k` has one.
+    """
+    ranking = only(variant, "mask")
+    chosen = top_k(
+        index_q, index_k, ranking, count,
+        groups=index_q.shape[1], block=block, always=chunked(block), **indexing(ranking, where),
+    )  # fmt: skip
+    out, lse = attention(q, k, v, chosen, variant, scale=scale, return_lse=True, **where)
+    return out, loss_of(loss, q, k, lse, chosen, variant, scale=scale, **where)

@@ -149,7 +149,7 @@ def test_what_the_kernel_cannot_take_goes_to_the_matrix_products(monkeypatch):
     erf = fz.causal() & fz.from_flex(score_mod=lambda s, b, h, q, k: s.erf())
     want = lambda *x: dense_attention(*x, k <= q, torch.erf)  # noqa: E731
     assert_matches(cases.attend("tiled", erf), want, make_qkv(130))
-    monkeypatch.setattr(native, "MOST_TOTALS", 0)  # backward alone
+    monkeypatch.setattr(native.passes, "MOST_TOTALS", 0)  # backward alone
     cases.gradients_of_everything("tiled", {})
     monkeypatch.setattr(native.tiles, "MOST_BYTES", 0)
     cases.packed_window("tiled", {})

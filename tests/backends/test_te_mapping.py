@@ -86,7 +86,7 @@ def test_a_long_prefix_lm_is_refused_before_anything_is_allocated():
         (fz.dense_mask(torch.arange(256).view(1, 1, 16, 16) % 3 == 0), {}, "unfused"),
         (fz.from_flex(lambda b, h, q, k: q - k <= h), {}, "one mask for all heads"),
         ("same_expert()", {"data": {"expert": torch.arange(16)[None] % 2}}, "unfused"),
-        ("moba(4, 2)", {}, "moba"),
+        ("moba(4, 2)", {}, "lists of chosen keys"),
         ("alibi() & softcap(5.0)", {}, "before it adds"),
         (fz.from_flex(score_mod=lambda s, b, h, q, k: s * s), {}, "only by a fixed softcap"),
         (fz.softcap(torch.tensor(2.0, requires_grad=True)), {}, "only by a fixed softcap"),

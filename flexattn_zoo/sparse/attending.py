@@ -196,6 +196,6 @@ def probabilities(
     prepared, inputs = given(*found, lists, chosen)
     with _torch.without_dispatch_modes():
         p = Launch.apply(prepared, "", None, site.call.q, site.call.k, lse, *inputs)[0]
-    p = p.relu()  # a hidden key has -inf
+    p = p.relu() if p.requires_grad else p.relu_()  # a hidden key has -inf
     p = p.unflatten(3, (-1, lists.width)).sum(4) if lists.blocks else p
     return over_heads(p, site.where.head_group)

@@ -54,17 +54,35 @@ def indexer_loss(
     else:
         with torch.no_grad():
             p = probabilities(q, k, lse, chosen, variant, scale=scale, **where)
-        total = _divergence(p, chosen.scores)
+        total = _Divergence.apply(p, chosen.scores)
     real = chosen.site.sequence.real_queries(chosen.site.call.shape.batch)
     return total / max(real * chosen.ranking.groups, 1)
 
 
-def _divergence(p: Tensor, scores: Tensor) -> Tensor:
-    hidden, tiny = scores == -math.inf, torch.finfo(scores.dtype).tiny
-    p = p.to(scores.dtype).masked_fill(hidden, 0)
-    p /= p.sum(3, keepdim=True).clamp(min=tiny)
-    log_guess = scores.masked_fill(hidden, HIDDEN).log_softmax(3)
-    return (p * (p.clamp(min=tiny).log_() - log_guess)).sum()
+@_torch.fused
+def _with_gradient(p: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    tiny = torch.finfo(scores.dtype).tiny
+    p = p.to(scores.dtype).masked_fill(scores == -math.inf, 0)
+    mass = p.sum(3, keepdim=True)
+    p /= mass.clamp(min=tiny)
+    log_guess = scores.clamp(min=HIDDEN).log_softmax(3)
+    terms = p.clamp(min=tiny).log_().sub_(log_guess).mul_(p)
+    return terms.sum(3), log_guess.exp_().mul_(mass > 0).sub_(p)
+
+
+class _Divergence(torch.autograd.Function):
+    """Keeps one tensor of the lists' size, where autograd would keep three."""
+
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, scores: Tensor) -> Tensor:
+        terms, grad = _with_gradient(p, scores.detach())
+        ctx.save_for_backward(grad)
+        return terms.sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, ctx.saved_tensors[0] * grad
 
 
 def _strip(
@@ -111,7 +129,7 @@ def _over_all_keys(site: Site, variant: Variant, chosen: Ranked) -> Tensor:
             p = logits.masked_fill(~visible, -math.inf).softmax(3).where(visible, 0)
             p = over_heads(p.unflatten(1, (groups, -1)).mean(2), site.where.head_group)
             tracked = Slots(slots.device, slots | dict(zip(guess.learned, tables, strict=True)))
-            return _divergence(
+            return _Divergence.apply(
                 p, summed(*_strip(guess, index_q, index_k, rows, keys, tracked), groups)
             )
 

@@ -55,8 +55,9 @@ def built(source: str, options: tuple[str, ...]) -> ctypes.CDLL:
     return library
 
 
-def kernel(dtype: torch.dtype, file: str = "kernel.cpp", header: str = "block.h") -> ctypes.CDLL:
-    return built(sources(dtype, header, "hook.h", "vectors.h", file), ("-ffp-contract=fast",))
+def kernel(dtype: torch.dtype, files: str = "kernel.cpp", header: str = "block.h") -> ctypes.CDLL:
+    source = sources(dtype, header, "hook.h", "vectors.h", *files.split())
+    return built(source, ("-ffp-contract=fast",))
 
 
 def dense(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,11 +15,12 @@ from flexattn_zoo.formula.tables import Slots
 from flexattn_zoo.planning.program import Program
 
 LEAST_BLOCK = 16  # of a smaller one, the keys are listed one by one
-SPANS = {False: 512, True: 4096}  # queries in a task, for single keys and for blocks
+SPAN = 4096  # queries in a task
+ENTRIES = 1 << 18  # of their lists of single keys, for all their heads
 
 
 class Call(ctypes.Structure):
-    """`Call` in lists.cpp."""
+    """`Call` in lists.h."""
 
     _fields_ = (
         *calls.fields(ctypes.c_int64, "batch heads kv_heads groups q_len kv_len size v_size count"),
@@ -42,11 +43,12 @@ class Attention(Passes):
 
     def __init__(self, program: Program, shape: Shape) -> None:
         assert program.lists is not None
-        super().__init__(program, shape, "lists.cpp", hooks.BY_KEY, mask=program.mask.expr)
         self.lists = program.lists
         self.blocks = (
             self.lists.blocks if self.attends and self.lists.width >= LEAST_BLOCK else None
         )
+        files = "lists.h " + ("blocks.cpp" if self.blocks else "keys.cpp")
+        super().__init__(program, shape, files, hooks.BY_KEY, mask=program.mask.expr)
 
     def _start(
         self, q: Tensor, k: Tensor, v: Tensor, slots: Slots
@@ -60,12 +62,14 @@ class Attention(Passes):
         assert indices.shape[:3] == (len(q), lists.groups, q.shape[2]) and len(k) == len(q)
         assert indices.dtype == torch.int32 and (not self.attends or v.shape[:3] == k.shape[:3])
         sizes = (inputs[name].shape[3] if name in inputs else 0 for name in "kv")
+        team = math.gcd(shape.heads // lists.groups, shape.heads // shape.kv_heads)
+        span = SPAN if self.blocks else min(SPAN, -(-ENTRIES // (team * indices.shape[3])))
         call = Call(
             *(shape.batch, shape.heads, shape.kv_heads, lists.groups, *shape.pairs[2:]),
             *(*sizes, indices.shape[3]),
             attends=self.attends,
-            team=math.gcd(shape.heads // lists.groups, shape.heads // shape.kv_heads),
-            span=min(SPANS[bool(self.blocks)], -(-shape.q_len // threads)),
+            team=team,
+            span=min(span, -(-shape.q_len // threads)),
             threads=threads,
             scale=shape.scale,
             boost=self.boost,

@@ -31,14 +31,14 @@ class Passes(Kernel):
         self,
         program: Program,
         shape: Shape,
-        file: str,
+        files: str,
         frame: hooks.Frame,
         mask: Expr | None = None,
     ) -> None:
         if shape.device.type != "cpu":
             raise Unsupported("not on a CPU")
         self.program, self.shape, self.dtype = program, shape, compute_dtype(shape.dtype)
-        self.library, self.frame = calls.kernel(self.dtype, file, frame.header), frame
+        self.library, self.frame = calls.kernel(self.dtype, files, frame.header), frame
         self.score, keep, mask = (
             e and hooks.lowered(e, shape.pairs, self.dtype, program.learned)
             for e in (program.score, program.keep, mask)

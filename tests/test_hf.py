@@ -306,9 +306,6 @@ def test_cross_attention_and_unknown_inputs_are_refused():
         with_flex_attention(tiny("gpt2", add_cross_attention=True), "causal()")
     with pytest.raises(TypeError, match="transformers model"):
         with_flex_attention(torch.nn.Linear(1, 1), "causal()")
-    sparse = tiny("deepseek_v32", num_key_value_heads=4, q_lora_rank=8, kv_lora_rank=8, head_dim=64)
-    with pytest.raises(ValueError, match="'indices'"):
-        with_flex_attention(sparse, "causal()")(tokens())
 
 
 def test_smollm2_gives_the_logits_and_text_of_its_eager_attention():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flexattn_zoo import sparse
 from flexattn_zoo.config import Config
 from flexattn_zoo.functional import attend
 from flexattn_zoo.hf import combine
@@ -17,7 +18,7 @@ from flexattn_zoo.hf.positions import packed_documents
 from flexattn_zoo.hf.step import Step, plan_step
 from flexattn_zoo.runtime.arguments import checked_call
 from flexattn_zoo.variants import catalog
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
 from flexattn_zoo.variants.registry import suggestion
 
 
@@ -29,7 +30,10 @@ class FlexLayer(nn.Module):
         self.settings, self.index, self.is_cross = settings, index, is_cross
         self.variant = settings.variant_for(index)
         combine.refuse_second_temperature(self.variant, host)
-        self.heads = host.config.num_attention_heads
+        config = host.config
+        if getattr(config, "is_heterogeneous", False):
+            config = config.per_layer_config[index]
+        self.heads = config.num_attention_heads
         self.is_causal = getattr(host, "is_causal", False)
         self.host_words = _words_in(inspect.unwrap(type(host).forward).__code__.co_consts)
         has_sinks = "s_aux" in self.host_words and getattr(host, "sinks", None) is not None
@@ -75,31 +79,45 @@ class FlexLayer(nn.Module):
         given = combine.dense_terms(attention_mask) if isinstance(attention_mask, Tensor) else []
         if position_bias is not None:
             given.append(catalog.bias(_over_all_slots(position_bias, mask)))
+        inputs = {"position_ids": position_ids, "cu_seq_lens_q": cu_seq_lens_q} | mask.layer_inputs
+        inputs |= {} if flex_data is None else {"flex_data": flex_data}
+        step = self.step(variant, given, mask, query, inputs, isinstance(attention_mask, Tensor))
+        qkv = step.queries(query), step.keys(key), step.keys(value)
+        keywords: dict[str, Any] = {
+            "params": params,
+            "scale": None if scaling is None else float(scaling),
+            "dropout_p": dropout,
+            "backend": self.settings.backend,
+        }
+        if mask.chosen is None:
+            out = attend(checked_call(*qkv, order="bshd", **keywords), step.plan)
+        else:
+            out = sparse.attention(*qkv, mask.chosen, step.variant, plan=step.plan, **keywords)
+        return step.output(out).transpose(1, 2).contiguous()
+
+    def step(
+        self,
+        variant: Variant,
+        given: Sequence[Variant],
+        mask: ModelMask,
+        query: Tensor,
+        inputs: Mapping[str, Any],
+        has_4d_mask: bool = False,
+    ) -> Step:
+        """Planned by the first layer that asks in a pass. `inputs` are the model's keywords."""
         cached = (variant, *given)
         if cached not in mask.prepared:
-            noted = mask.layer_inputs
-            data = self._own_data(noted.get("flex_data", {}) if flex_data is None else flex_data)
+            data = self._own_data(inputs.get("flex_data", {}))
             ids = data.pop(DOCUMENT_IDS, None)
             if mask.position_ids is None:
-                mask.position_ids = noted.get("position_ids", position_ids)
+                mask.position_ids = inputs.get("position_ids")
             if ids is None:
-                cu_seqlens = noted.get("cu_seq_lens_q", cu_seq_lens_q)
-                ids = packed_documents(variant, mask, query, cu_seqlens)
+                ids = packed_documents(variant, mask, query, inputs.get("cu_seq_lens_q"))
             step = plan_step(variant, given, mask, query, ids, data)
-            self._refuse_future(step, mask, attention_mask)
+            if not has_4d_mask:  # whoever passes one has replaced the causal mask already
+                self._refuse_future(step, mask)
             mask.prepared[cached] = step
-        step = mask.prepared[cached]
-        call = checked_call(
-            step.queries(query),
-            step.keys(key),
-            step.keys(value),
-            params=params,  # type: ignore[arg-type]
-            scale=None if scaling is None else float(scaling),
-            dropout_p=dropout,
-            backend=self.settings.backend,
-            order="bshd",
-        )
-        return step.output(attend(call, step.plan)).transpose(1, 2).contiguous()
+        return mask.prepared[cached]
 
     def _described(
         self, mask: Any, query: Tensor, key: Tensor, is_causal: bool | None
@@ -132,9 +150,8 @@ class FlexLayer(nn.Module):
             raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
         return {name: value for name, value in data.items() if name in names}
 
-    def _refuse_future(self, step: Step, mask: ModelMask, given: Any) -> None:
-        # Whoever passes a 4-D mask has replaced the causal one already.
-        is_guarded = mask.is_causal and not isinstance(given, Tensor) and step.plan.q_len > 1
+    def _refuse_future(self, step: Step, mask: ModelMask) -> None:
+        is_guarded = mask.is_causal and step.plan.q_len > 1
         if is_guarded and not self.settings.allow_future and step.plan.sees_future:
             raise ValueError(
                 f"{self.variant} replaces the model's causal mask, and lets tokens see later ones. "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flexattn_zoo.sparse import Chosen
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.definition import from_flex
 
@@ -35,6 +36,7 @@ class ModelMask:
     others: list[Variant] = field(default_factory=list)
     layer_inputs: dict[str, Any] = field(default_factory=dict)
     prepared: dict[Any, Any] = field(default_factory=dict)
+    chosen: Chosen | None = None  # the running layer's keys, in a model with an indexer
 
     ndim = 4  # transformers asks, to tell a finished mask from a padding mask
 
@@ -116,6 +118,25 @@ def describe_mask(
         mask.real = None if real.all() else real
     mask.read(mask_function)
     return mask
+
+
+def describe_counts(counts: Any, q_length: int) -> ModelMask:
+    """Layers with an indexer get no mask, but the running count of real tokens.
+
+    It ends at the last query and starts with minus the number of a static cache's empty slots.
+    One dimension means a packed row, whose `cu_seq_lens_q` the layers get too.
+    """
+    if not isinstance(counts, Tensor) or counts.ndim > 2:
+        raise TypeError("with an indexer, attention_mask must be a 2-D padding mask")
+    if not hasattr(counts, "flex_mask"):  # one wait serves all the layers
+        mask = ModelMask(0, q_length, is_causal=True)
+        if counts.ndim == 2:
+            on_host, mask.most_keys = counts.cpu(), counts.shape[1] - 1
+            mask.end = mask.most_keys + int(on_host[0, 0])
+            real = on_host.diff()[:, -mask.end :] > 0
+            mask.real = None if real.all() else real
+        vars(counts)["flex_mask"] = mask
+    return vars(counts)["flex_mask"]
 
 
 def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

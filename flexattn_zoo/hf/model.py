@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from flexattn_zoo.config import ConfigSource, load_config
+from flexattn_zoo.hf import indexed
 from flexattn_zoo.hf.checkpoint import load_parameters
 from flexattn_zoo.hf.layer import FlexLayer
 from flexattn_zoo.hf.masks import describe_mask, note_inputs
@@ -56,14 +59,19 @@ def with_flex_attention(
         module: FlexLayer(settings, index, module, is_cross=bool(_CROSS.search(path)))
         for index, (path, module) in zip(layers, found.items(), strict=True)
     }
+    for module, layer in replacements.items():
+        indexed.refuse_unsupported(module, layer.variant)
     if checkpoint is not None:
         load_parameters(model, replacements, checkpoint)
     transformers.AttentionInterface.register(IMPLEMENTATION, _attend)
+    transformers.AttentionInterface.register(indexed.IMPLEMENTATION, indexed.StandIn.attend)
     transformers.AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
     for path, module in found.items():
         if not hasattr(module, "flex_attention"):
             parent = model.get_submodule(path.rpartition(".")[0])
             parent.register_forward_pre_hook(note_inputs, with_kwargs=True)
+            if indexed.has_indexer(module):
+                module.forward = functools.partial(_indexed_forward, module, module.forward)
         module.flex_attention = replacements[module]
     if getattr(text_config, "is_encoder_decoder", False):
         text_config = _unshared(model, text_config)
@@ -117,6 +125,12 @@ def _uses_interface(module: nn.Module, config: Any) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     looks_it_up = code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
     return looks_it_up and getattr(module, "config", None) is config
+
+
+def _indexed_forward(module: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if module.config._attn_implementation != IMPLEMENTATION:
+        return own(*args, **kwargs)
+    return indexed.forward(module, *args, **kwargs)
 
 
 def _attend(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:

@@ -29,6 +29,12 @@ class Step:
     key_order: Tensor | None  # moves padding from between the tokens to the left
     query_order: Tensor | None
 
+    @property
+    def variant(self) -> Variant:
+        """With the model's limits and the documents."""
+        assert self.plan.variant is not None
+        return self.plan.variant
+
     def keys(self, x: Tensor) -> Tensor:
         x = x[:, :, : self.filled] if self.filled < x.shape[2] else x
         x = torch.nn.functional.pad(x, (0, 0, self.dropped, 0)) if self.dropped else x

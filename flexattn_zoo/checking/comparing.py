@@ -54,7 +54,7 @@ class Truth:
         exact = sample.cast(torch.float64, device)
         out, scores = Oracle(exact).attend()
         self.scores = scores.cpu()
-        others = (x for x in _leaves_of(out) if all(x is not y for y in exact.leaves().values()))
+        others = (x for x in leaves_of(out) if all(x is not y for y in exact.leaves().values()))
         self.captured = {f"captured tensor {n} {list(x.shape)}": x for n, x in enumerate(others)}
         self.exact = self.results(out, exact)
         self._plain = functools.cache(self._in_dtype)
@@ -101,7 +101,7 @@ def verdict(topic: str, misses: Iterable[Miss], passed: str) -> Finding:
     return Finding(topic, "FAIL", f"{worst.what} {how}, where {worst.allowed:.0e} is allowed")
 
 
-def _leaves_of(out: Tensor) -> list[Tensor]:
+def leaves_of(out: Tensor) -> list[Tensor]:
     seen: dict[Any, None] = {}
     pending: list[Any] = [out.grad_fn]
     while pending:

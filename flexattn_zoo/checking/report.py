@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from flexattn_zoo import display
 from flexattn_zoo.display import describe as describe
@@ -17,6 +18,13 @@ class Finding(NamedTuple):
     topic: str
     status: Status
     message: str
+
+
+def guarded(topic: str, examine: Callable[..., Finding], *arguments: Any) -> Finding:
+    try:
+        return examine(*arguments)
+    except Exception as error:
+        return Finding(topic, "FAIL", describe(error))
 
 
 @dataclass(frozen=True, repr=False)

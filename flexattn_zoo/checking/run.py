@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.backends import NAMES, STAGED
-from flexattn_zoo.checking import influence, kernels
+from flexattn_zoo.checking import functions, influence, kernels
 from flexattn_zoo.checking import ranks as context_parallel
 from flexattn_zoo.checking.comparing import Truth
-from flexattn_zoo.checking.report import Finding, Report, Status, describe
+from flexattn_zoo.checking.layer import Layer
+from flexattn_zoo.checking.report import Finding, Report, Status, describe, guarded
 from flexattn_zoo.checking.samples import Data, Sampler
 from flexattn_zoo.formula.refusals import TraceError
 from flexattn_zoo.planning.context import whole_number
@@ -31,13 +33,14 @@ _PROPERTIES = {
 
 
 def check(
-    variant: Variant | str,
+    variant: Variant | str | Callable[..., Any],
     lengths: int | Sequence[int] | None = None,
     *,
+    inputs: Tensor | Sequence[Any] | Mapping[str, Any] | None = None,
     data: Data | None = None,
     cu_seqlens: Any = None,
     params: Mapping[str, Tensor] | None = None,
-    forbid: str | Collection[str] = (),
+    forbid: str | Collection[str] | None = None,
     batch: int | None = None,
     heads: int = 4,
     kv_heads: int | None = None,
@@ -49,7 +52,12 @@ def check(
 ) -> Report:
     """Try a variant against dense float64 attention that calls its functions directly.
 
+    With `inputs`, try a function or a module instead, such as one made of `fz.sparse`'s primitives.
+
     Args:
+        inputs: Its arguments, in order or by name; the first tensor holds the tokens. It is also
+            called with `data`, `cu_seqlens` and `params`, if given. It is held to be causal and to
+            keep documents apart, unless `forbid` names less. `backends` is "auto" by default.
         lengths: By default 1, 127, 129, 256 and 321 tokens, or what the given tensors allow.
         data: The variant's data, or a function from a length to it. The catalog's has samples.
         cu_seqlens: Document boundaries; sampled if the variant reads them and none are given.
@@ -64,8 +72,15 @@ def check(
         backends: Which to compare. Leaving out "flex" saves its compile time.
         ranks: How many context-parallel ranks to try, inside this process; 1 leaves that out.
     """
-    variant = as_variant(variant)
-    forbid, backends = _among("forbid", forbid, _PROPERTIES), _among("backends", backends, NAMES)
+    if inputs is not None:
+        return _check_function(**locals())
+    try:
+        variant = as_variant(variant)  # type: ignore[arg-type]
+    except TypeError as error:
+        hint = ". A function of tensors, or a module, needs inputs=(q, k, ...)"
+        raise TypeError(f"{error}{hint * callable(variant)}") from None
+    forbid = _among("forbid", forbid or (), _PROPERTIES)
+    backends = _among("backends", backends, NAMES)
     ranks = whole_number("ranks", ranks, 1, MOST_RANKS)
     device, dtype = _placement(device, dtype)
     if device.type == "cpu" and backends == list(NAMES):
@@ -86,6 +101,22 @@ def check(
         f"batch {sampler.batch}, {sizes[0]} heads over {sizes[1]} of size {sizes[2]}, on {device}"
     )
     return Report(str(variant), setting, tuple(findings))
+
+
+def _check_function(variant: Any, inputs: Any, forbid: Any, backends: Any, **rest: Any) -> Report:
+    if isinstance(variant, Variant | str):
+        raise ValueError("inputs are for a function or a module; a variant's are drawn at random")
+    keywords = {name: rest.pop(name) for name in ("data", "cu_seqlens", "params")}
+    for name, value in rest.items():
+        if value != inspect.signature(check).parameters[name].default:
+            raise ValueError(f"{name} is for variants; a function runs on its inputs as they are")
+    if callable(keywords["data"]):
+        raise TypeError("with inputs, data must map names to tensors of their length")
+    return functions.check(
+        Layer.of(variant, inputs, {name: x for name, x in keywords.items() if x is not None}),
+        None if forbid is None else _among("forbid", forbid, functions.PROPERTIES),
+        None if backends is NAMES else _among("backends", backends, ("auto", *NAMES)),
+    )
 
 
 def _among(option: str, given: str | Collection[str], known: Collection[str]) -> list[str]:
@@ -173,18 +204,11 @@ def _examine(
         return  # nothing can be compared with NaN
     for topic, examine in _PROPERTIES.items():
         status: Status = "FAIL" if topic in forbid else "note"
-        yield _guarded(topic, examine, truths, status)
+        yield guarded(topic, examine, truths, status)
     for name in dict.fromkeys(backends):
         in_dtype = torch.float64 if name == "reference" else dtype
-        yield _guarded(name, kernels.compare, name, truths, in_dtype)
-    yield _guarded("decoding", kernels.decoding, truths[-1])
+        yield guarded(name, kernels.compare, name, truths, in_dtype)
+    yield guarded("decoding", kernels.decoding, truths[-1])
     if ranks > 1:
-        yield _guarded("ranks", context_parallel.compare, truths[-1], ranks)
-    yield _guarded("recompiles", kernels.recompiles, sampler, truths)
-
-
-def _guarded(topic: str, examine: Callable[..., Finding], *arguments: Any) -> Finding:
-    try:
-        return examine(*arguments)
-    except Exception as error:
-        return Finding(topic, "FAIL", describe(error))
+        yield guarded("ranks", context_parallel.compare, truths[-1], ranks)
+    yield guarded("recompiles", kernels.recompiles, sampler, truths)

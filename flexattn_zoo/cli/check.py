@@ -1,11 +1,13 @@
 """`flexattn-zoo check`."""
 
-from typing import Annotated
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from flexattn_zoo.cli import inputs
-from flexattn_zoo.cli.common import Imports, Source
+from flexattn_zoo.cli.common import Imports, Source, import_files
 
 
 def check(
@@ -38,22 +40,33 @@ def check(
     device: Annotated[str | None, typer.Option(help="By default, the GPU if there is one.")] = None,
     imports: Imports = None,
 ) -> None:
-    """Compare every backend with float64, and look for leaks. Exits with 1 if anything fails."""
+    """Compare every backend with float64, and look for leaks. Exits with 1 if anything fails.
+
+    FILE.py:NAME checks that function instead, on the arguments in --data.
+    """
     import flexattn_zoo as fz
 
     in_dtype = None if dtype is None else inputs.dtype_of(dtype)
     lengths = None if tokens is None else inputs.numbers("--tokens", tokens)
     longest = max(lengths or [0])
-    variants = list(dict.fromkeys(inputs.config_of(source, imports, longest).variants))
     given, cuts = inputs.tensors(data), inputs.boundaries(documents, longest)
-    inputs.refuse_unread(variants, cuts, given)
+    subjects: dict[Any, dict[str, Any]]
+    if (function := source.rpartition(":"))[0].endswith(".py"):
+        if not given:
+            raise ValueError("a function needs its arguments by name; give them with --data FILE")
+        import_files(imports)
+        subjects = {_defined(*function[::2]): {"inputs": given, "cu_seqlens": cuts}}
+    else:
+        variants = inputs.config_of(source, imports, longest).variants
+        inputs.refuse_unread(variants, cuts, given)
+        subjects = {variant: inputs.read_by(variant, cuts, given) for variant in variants}
     all_ok = True
-    for n, variant in enumerate(variants):
+    for n, (subject, keywords) in enumerate(subjects.items()):
         report = fz.check(
-            variant,
+            subject,
             lengths,
-            **inputs.read_by(variant, cuts, given),
-            forbid=forbid or (),
+            **keywords,
+            forbid=forbid or None,
             batch=batch,
             heads=heads,
             dtype=in_dtype,
@@ -65,3 +78,10 @@ def check(
         all_ok &= report.ok
     if not all_ok:
         raise typer.Exit(1)
+
+
+def _defined(file: str, name: str) -> Any:
+    names = runpy.run_path(str(Path(file).expanduser()))
+    if name not in names:
+        raise ValueError(f"{file} defines no {name!r}")
+    return names[name]

@@ -13,6 +13,8 @@ from flexattn_zoo import display, parallel
 from flexattn_zoo.planning.context import QOffset
 from flexattn_zoo.planning.plan import Plan
 from flexattn_zoo.plots.framing import RANK_VIEWS, Selection, check_view, frame, view_of
+from flexattn_zoo.plots.lists import listed
+from flexattn_zoo.sparse import Chosen
 from flexattn_zoo.variants.algebra import Variant
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _DRAWING = ("subject", "view", "ax", "head", "score")  # the other arguments are
 
 @torch.no_grad()
 def plot(
-    subject: Variant | Plan | parallel.Plan | str | Tensor,
+    subject: Variant | Plan | parallel.Plan | Chosen | str | Tensor,
     q_len: int | None = None,
     kv_len: int | None = None,
     *,
@@ -46,11 +48,12 @@ def plot(
     cu_seqlens: Any = None,
     data: Mapping[str, Any] | None = None,
 ) -> Axes:
-    """Draw a variant or a plan on `ax`, or on a new figure, and return the axes.
+    """Draw a variant, a plan or chosen keys on `ax`, or on a new figure, and return the axes.
 
     Args:
-        subject: A variant or its expression; an `fz.plan`; or an `fz.parallel.plan`, which takes
-            only `view`, `ax` and, for "ownership", `queries` and `keys`.
+        subject: A variant or its expression; an `fz.plan`; an `fz.parallel.plan`, which takes
+            only `view`, `ax` and, for "ownership", `queries` and `keys`; or an `fz.sparse.Chosen`,
+            whose views are "mask" and "score", and whose `head` is a group of heads.
         q_len: Without it, the sizes, the head and the zoom are those that show the variant, and
             samples stand in for the catalog's data.
         view: "mask", "tiles", "score" (what the score change adds) or "weights"; for a
@@ -71,6 +74,15 @@ def plot(
         if isinstance(subject, parallel.Plan):
             given |= {name: arguments[name] for name in ("head", "score")}
             return _on_axes(ax, _rank_painter(subject, view, given))
+        if isinstance(subject, Chosen):
+            given |= {
+                name: arguments[name] for name in ("head", "score") if arguments[name] is not None
+            }
+            return _on_axes(ax, _list_painter(subject, view, given))
+        if isinstance(subject, list) and any(isinstance(x, Chosen) for x in subject):
+            raise TypeError(
+                f"draw one of these {len(subject)} choices at a time, such as the first"
+            )
         return _on_axes(ax, _matrix_painter(subject, view, head, score, given))
 
 
@@ -85,6 +97,17 @@ def _rank_painter(
         if value is not None:
             raise ValueError(f"the view {view!r} of several ranks is drawn without {name}")
     return lambda ax: ranks.PAINTERS[view](ax, plan, **zoom)
+
+
+def _list_painter(
+    chosen: Chosen, view: str | None, given: dict[str, Any]
+) -> Callable[[Axes], None]:
+    from flexattn_zoo.plots import matrix
+
+    if view not in (None, "mask", "score"):
+        raise ValueError(f"chosen keys have the views 'mask' and 'score', not {view!r}")
+    lists = listed(chosen, view == "score", **given)
+    return lambda ax: matrix.draw_lists(ax, lists)
 
 
 def _matrix_painter(

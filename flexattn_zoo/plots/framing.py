@@ -131,8 +131,8 @@ def frame(
         context,
         whole_number("row", row, 0, context.batch - 1),
         0,
-        _selected("queries", queries, context.q_len),
-        _run("keys", keys, context.kv_len),
+        selected("queries", queries, context.q_len),
+        span("keys", keys, context.kv_len),
         qk,
         scale,
         sampled=list(sampled),
@@ -173,7 +173,7 @@ def layer_scenes(
         # The mask as planned: moba, and data that comes with the call, can only hide more.
         context = replace(planned.context, q_offset=torch.tensor([0]), boundaries=None)
         parts = [Traced("mask", planned.mask.expr)]
-        part = _run("queries", queries, context.q_len), _run("keys", keys, context.kv_len)
+        part = span("queries", queries, context.q_len), span("keys", keys, context.kv_len)
         scenes.append(Scene(planned.text, parts, context, 0, 0, *part))
     return scenes
 
@@ -185,14 +185,14 @@ def _settle(sizes: dict[str, int | None], known: Mapping[str, int], source: str)
         sizes[name] = size
 
 
-def _run(name: str, selection: Selection, length: int) -> range:
-    chosen = _selected(name, selection, length)
+def span(name: str, selection: Selection, length: int) -> range:
+    chosen = selected(name, selection, length)
     if not isinstance(chosen, range):
         raise TypeError(f"{name} must be a slice or a range without a step, got {selection!r}")
     return chosen
 
 
-def _selected(name: str, selection: Selection, length: int) -> Sequence[int]:
+def selected(name: str, selection: Selection, length: int) -> Sequence[int]:
     if selection is None or isinstance(selection, slice):
         selection = range(length)[selection or slice(None)]
     if isinstance(selection, range) and selection.step == 1:

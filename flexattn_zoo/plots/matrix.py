@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgb
+from matplotlib.colors import LinearSegmentedColormap, ListedColormap, LogNorm, Normalize, to_rgb
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from flexattn_zoo.planning.tiles import TILE
 from flexattn_zoo.plots import captions
+from flexattn_zoo.plots.lists import Listed
 from flexattn_zoo.plots.scene import Scene, tiles_of
 
 BLUE, ORANGE, HIDDEN = "#1f5fa8", "#f2a23a", "#ffffff"
+UNSCORED = "#b0b0b0"
 MOST_PIXELS = 1024
 MOST_GRID_LINES = 48
 FAINTEST = 0.3  # of a pixel that holds any work, so that a thin window shows at any length
@@ -89,6 +91,34 @@ def draw_weights(ax: Axes, scenes: list[Scene]) -> None:
     caption(ax, scenes[0].text, captions.weights([scene.head for scene in scenes]))
 
 
+def draw_lists(ax: Axes, lists: Listed) -> None:
+    shares, scores = lists.pixels(*pixels(ax, lists))
+    if scores is not None:
+        drawn = image(ax, lists, np.ma.masked_invalid(scores), cmap=_colors("viridis"))
+        forced = np.ma.masked_where(np.isfinite(scores) | (shares == 0), shares)
+        if forced.count():
+            image(ax, lists, forced, cmap=ListedColormap([UNSCORED]))
+        colorbar(ax, drawn, "score")
+    elif shares.shape == (len(lists.queries), len(lists.keys)):
+        image(
+            ax,
+            lists,
+            shares,
+            cmap=LinearSegmentedColormap.from_list("mask", [HIDDEN, BLUE]),
+            vmin=0,
+            vmax=1,
+        )
+    else:  # a long row's shares are all small, and would look alike on a linear scale
+        faintest = 1 - FAINTEST / 2 * (1 - np.array(to_rgb(BLUE)))
+        colors = LinearSegmentedColormap.from_list("lists", [faintest, BLUE]).with_extremes(
+            bad=HIDDEN
+        )
+        norm = LogNorm(shares.min(where=shares > 0, initial=0.1), 1)
+        drawn = image(ax, lists, np.ma.masked_equal(shares, 0), cmap=colors, norm=norm)
+        colorbar(ax, drawn, "share chosen")
+    caption(ax, lists.text, lists.note)
+
+
 def emphasised(shares: np.ndarray) -> np.ndarray:
     return np.where(shares > 0, FAINTEST + (1 - FAINTEST) * shares, 0)
 
@@ -98,7 +128,7 @@ def side(ax: Axes) -> int:
     return int(np.clip(0.8 * min(ax.bbox.width, ax.bbox.height), 32, MOST_PIXELS))
 
 
-def pixels(ax: Axes, scene: Scene) -> tuple[int, int]:
+def pixels(ax: Axes, scene: Scene | Listed) -> tuple[int, int]:
     """One a token while that nearly fits: bins of one token or two would show as stripes."""
     height, width = (
         n if n <= 3 * side(ax) else side(ax) for n in (len(scene.queries), len(scene.keys))
@@ -106,7 +136,9 @@ def pixels(ax: Axes, scene: Scene) -> tuple[int, int]:
     return height, width
 
 
-def image(ax: Axes, scene: Scene, values: np.ndarray, in_tiles: bool = False, **style: Any) -> Any:
+def image(
+    ax: Axes, scene: Scene | Listed, values: np.ndarray, in_tiles: bool = False, **style: Any
+) -> Any:
     """Keys run right and queries run down, each at its position in the sequence."""
     is_listed = not isinstance(scene.queries, range)
     rows: range = range(len(scene.queries)) if is_listed else scene.queries  # type: ignore[assignment]

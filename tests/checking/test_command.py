@@ -39,3 +39,17 @@ def test_each_distinct_variant_of_a_config_gets_its_own_data(tmp_path):
 def test_bad_input_exits_with_2(arguments, message):
     result = check("causal()", *arguments)
     assert result.exit_code == 2 and message in result.output
+
+
+def test_a_function_in_a_file_runs_on_the_saved_arguments(tmp_path):
+    file, data = tmp_path / "mine.py", tmp_path / "inputs.pt"
+    file.write_text("def running(x): return x.cumsum(1)\ndef centred(x): return x - x.mean()\n")
+    torch.save({"x": torch.randn(1, 20, 4)}, data)
+    for name, code, text in [
+        ("running", 0, "OK"),
+        ("centred", 1, "FAILED: future"),
+        ("missing", 2, "defines no 'missing'"),
+    ]:
+        result = CliRunner().invoke(app, ["check", f"{file}:{name}", "--data", str(data)])
+        assert result.exit_code == code and text in result.output
+    assert "--data FILE" in check(f"{file}:running").output

@@ -78,6 +78,9 @@ def test_it_runs_and_draws_the_stored_number_of_pictures(path, execute):
         printed = re.findall(r"after token 64: +([\d.]+)", json.dumps(outputs(executed)))
         causal, window, with_first_tokens = map(float, printed)
         assert causal < with_first_tokens < window / 1.5  # what its text claims
+    if path.stem == "7_learned_selection":
+        taught, blind = map(int, re.findall(r"chosen (\d+)%", json.dumps(outputs(executed))))
+        assert taught > 75 and blind < 35 and len(code(path.stem)[1].splitlines()) < 20
 
 
 @pytest.mark.slow

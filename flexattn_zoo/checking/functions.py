@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from flexattn_zoo.checking import leaks
 from flexattn_zoo.checking.comparing import Miss, leaves_of, verdict
-from flexattn_zoo.checking.layer import Layer, Run, allowed
+from flexattn_zoo.checking.layer import ROUNDINGS, Layer, Run
 from flexattn_zoo.checking.report import Finding, Report, Status, describe, guarded
 
 PROPERTIES = ("future", "documents")
@@ -90,6 +91,7 @@ def _with_gradients(layer: Layer) -> tuple[Run, dict[str, Tensor]]:
     run, generator = layer.run(), torch.Generator().manual_seed(0)
     total = sum(
         (x.where(x != -torch.inf, 0) * torch.randn(x.shape, generator=generator).to(x)).sum()
+        * (1 if x.ndim else layer.tokens)  # a loss is a mean, whose gradients would look like noise
         for x in run.outputs.values()
         if x.requires_grad
     )
@@ -139,7 +141,9 @@ def _other_choices(first: Run, second: Run) -> list[str]:
 def _recomputation(layer: Layer, first: Run) -> Finding:
     again = _with_gradients(layer)[0]
     outputs = {name: x.detach() for name, x in first.outputs.items()}
-    moved = (name for name, x in outputs.items() if _error(x, again.outputs[name]) > allowed(x))
+    moved = (
+        name for name, x in outputs.items() if _error(x, again.outputs[name]) > first.allowed(x)
+    )
     for name in [*_other_choices(first, again), *moved]:
         message = (
             f"{name} differs when the call is repeated, as activation checkpointing does; look for "
@@ -159,16 +163,17 @@ def _compare(backend: str, layer: Layer) -> Finding:
         return Finding(backend, "skip", str(error))
     for name in _other_choices(plain, ours):
         want, got = (run.chosen[name].scores.detach().sort().values for run in (plain, ours))
-        if _error(want, got) > allowed(want):
+        if _error(want, got) > plain.allowed(want):
             return Finding(backend, "FAIL", f"{name} chooses other keys than with 'reference'")
         return Finding(backend, "note", f"{name} breaks a near tie otherwise than with 'reference'")
-    misses = []
+    largest = max(
+        (plain.allowed(x) for name, x in wanted.items() if name not in plain.outputs), default=0
+    )
+    misses, noise = [], largest / ROUNDINGS
     for name, want in wanted.items():
-        # A gradient that cancels to nothing is still rounded like its terms.
-        error, most = (
-            _error(want, found[name]),
-            max(allowed(want), allowed(want.new_ones(1)), 1e-300),
-        )
+        error, most = _error(want, found[name]), plain.allowed(want) + sys.float_info.min
+        if name not in plain.outputs and want.abs().max() < noise:
+            most = 2 * noise  # one that cancels, as a key's bias does, is rounded like its terms
         misses.append(Miss(error / most, error, most, f"against 'reference', {name}"))
     if not misses:
         return Finding(backend, "pass", "the lists match those of 'reference'")

@@ -22,16 +22,6 @@ CUTS, IDS = "cu_seqlens", f"data[{DOCUMENT_IDS!r}]"
 ROUNDINGS = 16  # that a whole layer may be off by, in 16 bits
 
 
-def allowed(x: Tensor) -> float:
-    """The largest difference from `x` that is put down to rounding."""
-    if not x.is_floating_point() or not x.numel():
-        return 0
-    floor = FLOAT64_FLOOR if x.dtype == torch.float64 else FLOOR
-    return float(x.nan_to_num(0, 0, 0).abs().max()) * max(
-        floor, ROUNDINGS * torch.finfo(x.dtype).eps
-    )
-
-
 def _mapped(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
     if isinstance(value, Pooled | Chosen):
         raise TypeError(
@@ -49,6 +39,14 @@ class Run(NamedTuple):
     outputs: dict[str, Tensor]
     chosen: dict[str, Any]  # what each top_k returned
     is_random: bool
+    eps: float  # of the narrowest dtype that it is seen to use
+
+    def allowed(self, x: Tensor) -> float:
+        """The largest difference from `x` that is put down to rounding."""
+        if not x.is_floating_point() or not x.numel():
+            return 0
+        floor = FLOAT64_FLOOR if self.eps < torch.finfo(torch.float32).eps else FLOOR
+        return float(x.nan_to_num(0, 0, 0).abs().max()) * max(floor, ROUNDINGS * self.eps)
 
 
 @dataclass(frozen=True)
@@ -196,7 +194,9 @@ class Layer:
             f"top_k{f' {n} of {len(chosen)}' * (len(chosen) > 1)} by {x.variant}": x  # type: ignore[attr-defined]
             for n, x in enumerate(chosen, 1)
         }
-        return Run(outputs, lists, is_random)
+        used = [*self.tensors.values(), *outputs.values(), *(x.site.call.q for x in lists.values())]  # type: ignore[attr-defined]
+        eps = max((torch.finfo(x.dtype).eps for x in used if x.is_floating_point()), default=0)
+        return Run(outputs, lists, is_random, eps)
 
 
 def _signature(function: Any) -> inspect.Signature:

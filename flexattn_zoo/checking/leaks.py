@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.checking.influence import CUTS, MOST_DOCUMENTS
-from flexattn_zoo.checking.layer import Layer, Run, allowed
+from flexattn_zoo.checking.layer import Layer, Run
 from flexattn_zoo.checking.report import Finding, Status, describe
 
 IN_LISTS = "look for a maximum, softmax or mean that comes before the mask"
@@ -56,7 +56,7 @@ class Watch:
             before = first.get(name, after)
             if before.shape != after.shape:  # such as attention's weights, of fewer keys
                 continue
-            same = after.isclose(before, 0, allowed(before), equal_nan=True).all(2).cpu()
+            same = after.isclose(before, 0, self.run.allowed(before), equal_nan=True).all(2).cpu()
             rows = kept if len(kept) == same.shape[1] else kept.all(0, keepdim=True)
             for query, row in (~same & rows.T).nonzero()[:1].tolist():
                 return Change(name, query, row, name not in self.dims)

@@ -147,6 +147,8 @@ def image(
     spans = [(a // TILE * TILE, -(-b // TILE) * TILE) for a, b in limits] if in_tiles else limits
     (left, right), (top, bottom) = np.add(spans, [[-0.5], [shift - 0.5]])
     is_oblong = is_listed or not 0.25 <= len(rows) / len(scene.keys) <= 4
+    if max(values.shape) > side(ax):  # or smoothing the long side would smear the short one
+        values = values.repeat(max(1, side(ax) // len(values)), 0)
     drawn = ax.imshow(
         values,
         extent=(left, right, bottom, top),

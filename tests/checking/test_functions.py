@@ -213,6 +213,17 @@ def test_a_module_with_dropout_passes_and_is_left_as_it_was():
     assert state.equal(torch.get_rng_state())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_cancels_and_a_wider_output_are_no_alarm(dtype):
+    def select(q, k, v, bias, **where):
+        chosen = sparse.top_k(q, k, CAUSAL, 16, **where)
+        return sparse.attention(q, k + bias, v, chosen, CAUSAL, **where).float()
+
+    report = fz.check(select, inputs=dense.randn(*[(2, 4, 300, 32)] * 3, (32,), dtype=dtype))
+    assert report.ok and report["auto"].status == "pass", report
+
+
 def test_an_indexer_without_its_loss_is_noted():
     finding = check(Selector(loss=False).eval(), torch.randn(40, 2, 8))["finite"]
     assert finding.status == "note" and "index.weight, index.bias;" in finding.message

@@ -16,6 +16,7 @@ from flexattn_zoo.checking.layer import ROUNDINGS, Layer, Run
 from flexattn_zoo.checking.report import Finding, Report, Status, describe, guarded
 
 PROPERTIES = ("future", "documents")
+GRADIENT = "the gradient of "
 
 
 def check(layer: Layer, forbid: Collection[str] | None, backends: Collection[str] | None) -> Report:
@@ -103,15 +104,15 @@ def _with_gradients(layer: Layer) -> tuple[Run, dict[str, Tensor]]:
         in_order = sorted((x for x in captured if isinstance(x, nn.Parameter)), key=id)
         leaves |= {f"captured tensor {n} {list(x.shape)}": x for n, x in enumerate(in_order)}
         options = {"retain_graph": True, "materialize_grads": True}
-        grads = list(torch.autograd.grad(total, list(leaves.values()), **options))  # type: ignore[arg-type]
-    named = {f"the gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}
+        grads = list(torch.autograd.grad(total, list(leaves.values()), **options))  # type: ignore[call-overload]
+    named = {GRADIENT + name: grad for name, grad in zip(leaves, grads, strict=True)}
     return run, {name: x.detach() for name, x in (run.outputs | named).items()}
 
 
 def _finite(results: dict[str, Tensor]) -> Finding:
     idle = []
     for name, x in results.items():
-        leaf = name.removeprefix("the gradient of ")
+        leaf = name.removeprefix(GRADIENT)
         # An output of -inf is the log-sum-exp of a row without keys.
         if not (x.isfinite() | ((x == -torch.inf) & (leaf == name))).all():
             advice = "look for a softmax or a logarithm over a list's -1, or over an empty row"
@@ -157,23 +158,23 @@ def _compare(backend: str, layer: Layer) -> Finding:
     try:
         plain, wanted = _with_gradients(layer.given(backend="reference"))
         ours, found = _with_gradients(layer.given(backend=backend))
-    except ValueError as error:
-        if "cannot run this" not in str(error):
+    except ValueError as refusal:
+        if "cannot run this" not in str(refusal):
             raise
-        return Finding(backend, "skip", str(error))
+        return Finding(backend, "skip", str(refusal))
     for name in _other_choices(plain, ours):
         want, got = (run.chosen[name].scores.detach().sort().values for run in (plain, ours))
         if _error(want, got) > plain.allowed(want):
             return Finding(backend, "FAIL", f"{name} chooses other keys than with 'reference'")
         return Finding(backend, "note", f"{name} breaks a near tie otherwise than with 'reference'")
-    largest = max(
-        (plain.allowed(x) for name, x in wanted.items() if name not in plain.outputs), default=0
-    )
-    misses, noise = [], largest / ROUNDINGS
+    # A gradient may cancel, as that of a key's bias does, and is then rounded like its terms.
+    grads = {name: x for name, x in wanted.items() if name not in plain.outputs}
+    misses, noise = [], max(map(plain.allowed, grads.values()), default=0)
     for name, want in wanted.items():
         error, most = _error(want, found[name]), plain.allowed(want) + sys.float_info.min
-        if name not in plain.outputs and want.abs().max() < noise:
-            most = 2 * noise  # one that cancels, as a key's bias does, is rounded like its terms
+        if name in grads:
+            is_summed = name.removeprefix(GRADIENT) not in layer.dims
+            most = max(most, noise if is_summed else noise / ROUNDINGS)
         misses.append(Miss(error / most, error, most, f"against 'reference', {name}"))
     if not misses:
         return Finding(backend, "pass", "the lists match those of 'reference'")

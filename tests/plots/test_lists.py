@@ -7,6 +7,7 @@ from matplotlib import pyplot
 from matplotlib.colors import to_rgb
 
 import flexattn_zoo as fz
+from flexattn_zoo.checking.ranks import _on_threads
 from flexattn_zoo.plots import matrix
 from flexattn_zoo.plots.lists import listed
 from tests.plots.test_drawing import color_at
@@ -54,6 +55,19 @@ def test_it_shows_the_keys_that_attention_would_read(name, where):
     np.testing.assert_array_equal(zoomed, want[[40, 7], 5:30])
     shares = listed(chosen, row=1, head=1).pixels(9, 15)[0]
     np.testing.assert_allclose(shares, want.reshape(9, 5, 15, 3).mean((1, 3)))
+
+
+def test_a_rank_shows_its_own_queries_at_their_places():
+    plan = fz.parallel.plan("causal()", 45, 2, batch=2, layout="zigzag")
+
+    def choose(ranks):
+        q, k = (plan.shard(x, ranks.rank, 2) for x in (Q, K))
+        where = {"plan": plan, "group": ranks, "check_ranks": False}
+        return sparse.top_k(q, k, "causal()", 5, groups=2, **where)
+
+    first, second = (listed(x, row=1, head=1).pixels(45, 45)[0] for x in _on_threads(2, choose))
+    assert first.any() and second.any()
+    np.testing.assert_array_equal(first + second, read_by_attention(CHOICES["tokens"]()))
 
 
 def test_own_blocks_restart_in_the_given_documents():

@@ -218,8 +218,6 @@ def test_nothing_is_tokens_by_tokens_and_no_head_has_keys_of_its_own():
 @pytest.mark.parametrize(
     ("variant", "call", "message"),
     [
-        ("documents(causal()) | sliding_window(3)", {}, "each document alone"),
-        ("documents() & chunked(4)", {}, "each document alone"),
         ("alibi()", {}, "allow_future"),
         ("moba(4, 2)", {}, "takes no moba"),
         ("causal()", {"output_attentions": True}, "output_attentions"),

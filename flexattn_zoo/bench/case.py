@@ -43,6 +43,7 @@ CONTENDERS = {
     "planner": PLANNERS,
     "layouts": (*LAYOUTS, *BALANCERS),
     "host": ("stock-flex", *CALLS, "parallel", "parallel.plan"),
+    "tasks": (*BACKENDS, "sdpa-default", "dense-mask"),
 }
 LAYER = "layer"  # the one kind of benchmark that is a command rather than a suite file
 # What tells a row from the others of its suite, and what else describes its inputs.

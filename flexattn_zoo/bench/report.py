@@ -70,7 +70,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "forward ms": lambda row: time_of(row, "forward"),
     "backward ms": lambda row: time_of(row, "backward"),
     "wall ms": lambda row: time_of(row, "wall"),
-    "step ms": lambda row: time_of(row, "total") if _is_layer(row) else "",
+    "step ms": lambda row: "" if "tflops" in row else time_of(row, "total"),
     "fresh step ms": lambda row: time_of(row, "step"),
     "predicted / measured": _field("predicted_ratio", "{:.2f}".format),
     "host ms": lambda row: time_of(row, "host"),

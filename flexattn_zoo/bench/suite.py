@@ -27,6 +27,7 @@ _SETTINGS = {
     "planner": (*_COMMON, "memory"),
     "layouts": (*_COMMON, "ranks", "packs"),
     "host": (*_COMMON, "batch", "shape", "dtype", "ranks", "learned", "together"),
+    "tasks": (*_COMMON[:3], "repeats", "batch", "shape", "dtype", "memory", "together"),
 }
 _AXES = ("tokens", "batch", "shape", "dtype", "passes", "ranks")
 _PEERS = {
@@ -36,6 +37,8 @@ _PEERS = {
 
 
 def default_contenders(kind: str, device: str, processes: int) -> tuple[str, ...]:
+    if kind == "tasks":
+        return ("auto",)
     if kind != "attention":
         return cases.CONTENDERS[kind]
     if processes > 1:
@@ -166,7 +169,7 @@ def _variants(kind: str, given: Any, tokens: int) -> Iterator[tuple[str, str, di
     for name, text in given.items():
         if not isinstance(text, str):
             raise ValueError(f"a variant must be an expression or a config's name, got {text!r}")
-        if kind == "planner" or ("(" in text and not os.path.isfile(text)):
+        if kind in ("planner", "tasks") or ("(" in text and not os.path.isfile(text)):
             yield str(name), text, {}
             continue
         from flexattn_zoo.variants.catalog.examples import example_or

@@ -9,14 +9,30 @@ from dataclasses import replace
 import torch
 
 import flexattn_zoo as fz
-from flexattn_zoo.bench import attention, host, layouts, machine, masks, planner, team, training
+from flexattn_zoo.bench import (
+    attention,
+    host,
+    layouts,
+    machine,
+    masks,
+    planner,
+    tasks,
+    team,
+    training,
+)
 from flexattn_zoo.bench.case import Case, Row, one_of
 from flexattn_zoo.bench.outcome import Say
 from flexattn_zoo.bench.results import Results
 from flexattn_zoo.bench.suite import Suite
 from flexattn_zoo.bench.workload import Batch, Workload
 
-_KINDS = {"attention": attention, "planner": planner, "layouts": layouts, "host": host}
+_KINDS = {
+    "attention": attention,
+    "planner": planner,
+    "layouts": layouts,
+    "host": host,
+    "tasks": tasks,
+}
 
 
 class Sweep:
@@ -59,6 +75,8 @@ class Sweep:
 
 
 def _parsed(case: Case) -> Case:
+    if case.kind == "tasks":
+        return case
     if case.kind == "planner" and "(" not in case.variant:
         return replace(case, packed=case.variant in masks.PACKED)
     return replace(case, packed=fz.parse(case.variant).reads_documents)
@@ -70,6 +88,9 @@ def _validate(case: Case) -> None:
         raise ValueError(f"a layout needs at least 2 ranks, got {case.ranks}")
     if case.kind == "planner" and "(" not in case.variant:
         one_of("mask", case.variant, masks.MASKS)
+        return
+    if case.kind == "tasks":
+        one_of("task", case.variant, tasks.TASKS)
         return
     batch = Batch(Workload(case, torch.device("cpu")))
     _ = batch.program if case.kind == "attention" else batch.plan()

@@ -15,11 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from flexattn_zoo import sparse
-from flexattn_zoo.hf.combine import is_relative
 from flexattn_zoo.hf.masks import describe_counts
 from flexattn_zoo.sparse.methods.dsa import lightning
-from flexattn_zoo.sparse.methods.parts import indexing, only
-from flexattn_zoo.variants.algebra import Documents, Variant
+from flexattn_zoo.sparse.methods.parts import by_indexer, only
 
 # Transformers builds no mask for a kernel with "flash" in its name, which reads the lists itself.
 IMPLEMENTATION = "flexattn_zoo_flash_lists"
@@ -41,7 +39,7 @@ def has_indexer(host: nn.Module) -> bool:
     return any(part is not None for part in parts) or getattr(host, "skip_topk", False)
 
 
-def refuse_unsupported(host: Any, variant: Variant) -> None:
+def refuse_unsupported(host: Any) -> None:
     if not has_indexer(host):
         return
     name = type(host).__name__
@@ -56,12 +54,6 @@ def refuse_unsupported(host: Any, variant: Variant) -> None:
     if not (hasattr(host, "expand_kv") and needed.issubset(called)):
         raise ValueError(
             f"this transformers has another {name} than 5.27 has; install that version"
-        )
-    others = (part for part in variant.parts if not isinstance(part, Documents))
-    if variant.reads_documents and any(p.reads_documents or not is_relative(p) for p in others):
-        raise ValueError(
-            f"an indexer takes each document alone, but part of {variant} lies outside "
-            "documents(...); put that around the whole variant, or leave it out"
         )
 
 
@@ -132,10 +124,9 @@ class StandIn:
             "params": dict(layer.named_parameters()),
             "backend": layer.settings.backend,
         }
-        mask.chosen = sparse.top_k(
-            step.queries(q), step.keys(k[:, None]), ranking, indexer.index_topk,
-            **indexing(ranking, where, index_weight=step.queries(weight[:, None])[:, 0]),
-        )  # fmt: skip
+        data = {"index_weight": step.queries(weight[:, None])[:, 0]}
+        q, k = step.queries(q), step.keys(k[:, None])
+        mask.chosen = by_indexer(q, k, ranking, indexer.index_topk, where, data)
         return mask.chosen.indices
 
     def attend(

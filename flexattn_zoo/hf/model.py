@@ -59,8 +59,8 @@ def with_flex_attention(
         module: FlexLayer(settings, index, module, is_cross=bool(_CROSS.search(path)))
         for index, (path, module) in zip(layers, found.items(), strict=True)
     }
-    for module, layer in replacements.items():
-        indexed.refuse_unsupported(module, layer.variant)
+    for module in replacements:
+        indexed.refuse_unsupported(module)
     if checkpoint is not None:
         load_parameters(model, replacements, checkpoint)
     transformers.AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -112,7 +112,7 @@ class Ranking(NamedTuple):
     comes before all else, even where the mask hides it.
     """
 
-    count: int
+    count: int  # type: ignore[assignment]
     groups: int = 1
     blocks: Blocks | None = None
     taps: tuple[float, ...] = ()
@@ -130,7 +130,7 @@ class Ranking(NamedTuple):
         lo, hi = (np.full((batch, every[0].shape[2]), n) for n in (kv_len, 0))
         for tiles in every:
             b, _, row = np.unravel_index(tiles.row, tiles.shape[:3])
-            at = (b if tiles.shape[0] > 1 else slice(None), row)
+            at: Any = (b if tiles.shape[0] > 1 else slice(None), row)
             np.minimum.at(lo, at, tiles.start * TILE)
             np.maximum.at(hi, at, np.minimum(tiles.stop * TILE, kv_len))
         return np.stack([np.minimum(lo, hi), hi], 2)

@@ -70,7 +70,7 @@ def attention(
     variant = checked_variant("attention", variant, *([] if is_plain else ["moba"]))
     is_exchanged = site.sequence.layouts is not None and not (queries or keys)
     chosen = None if chosen is None else as_chosen(chosen)
-    lists = chosen and lists_for(chosen, site, is_whole=is_exchanged)
+    lists = lists_for(chosen, site, is_whole=is_exchanged) if chosen else None
     if place.backend == "lists" and not lists:  # a layer's other parts go where they can
         site.call = site.call._replace(shape=shape._replace(backend="auto"))
     if is_exchanged:
@@ -106,7 +106,8 @@ def merge(*parts: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
 
     A key in two parts counts twice. Give sinks to one part only, in which every query sees a key.
     """
-    for part in parts or [()]:
+    none: Any = ()
+    for part in parts or [none]:
         is_pair = isinstance(part, tuple | list) and len(part) == 2
         if not (is_pair and all(isinstance(x, Tensor) for x in part)):
             raise TypeError("merge takes pairs (out, lse); call attention with return_lse=True")

@@ -72,6 +72,7 @@ class Ranked(Chosen):
         self.queries, self.is_training = queries and queries.blocks, torch.is_grad_enabled()
         with torch.no_grad():
             prepared, inputs = site.prepare(variant, _selection, ranking)
+        self.mask = prepared.program.mask
         self._read = [(x, _torch.version(x)) for x in (call.q, call.k, *inputs)]
         self._scores: Tensor | None = None
 

@@ -24,7 +24,7 @@ from flexattn_zoo.planning.documents import integers
 from flexattn_zoo.planning.plan import Plan, Planned
 from flexattn_zoo.runtime.choice import check_name
 from flexattn_zoo.runtime.fingerprint import Fingerprint, Opaque
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Documents, Variant
 from flexattn_zoo.variants.text import as_variant
 
 SEQUENCES = 8  # that are remembered, with their kernels, for calls without a plan
@@ -53,10 +53,8 @@ class Sequence(Source):
         return int(real.sum()) * batch // len(real)
 
     def in_documents(self, variant: Variant) -> Variant:
-        if self.context.boundaries is None:
-            return variant
-        parts = tuple(part if part.reads_documents else Documents(part) for part in variant.parts)
-        return Both(parts) if parts[1:] else parts[0]
+        is_free = self.context.boundaries is None or variant.reads_documents
+        return variant if is_free else Documents(variant)
 
     def planned(self, variant: Variant, batch: int, heads: int, device: torch.device) -> Planned:
         trace = Fingerprint()

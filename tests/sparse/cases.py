@@ -97,8 +97,8 @@ METHODS = {
         (0, 4, 7),
     ),
     "qsa": Method(
-        lambda q, k, v, index_q, index_k, gate, **where: sparse.qsa(
-            q, k, v, index_q, sparse.pool(index_k, 4, **where), 5, gate=gate, **where
+        lambda q, k, v, index_q, index_k, gate, variant="causal()", **where: sparse.qsa(
+            q, k, v, index_q, sparse.pool(index_k, 4, **where), 5, variant, gate=gate, **where
         ),
         lambda *x: dense.qsa(*x, 5, 4),
         [Q, KV, KV, *INDEX, Q],

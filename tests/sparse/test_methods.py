@@ -24,6 +24,14 @@ def test_outputs_losses_and_gradients_equal_the_definition(name, is_packed):
     )
 
 
+@pytest.mark.parametrize("name", ["dsa", "nsa, overlapping", "qsa", "minimax"])
+def test_a_variant_may_name_the_documents_itself(name):
+    method, where = METHODS[name], {"data": {"document_ids": IDS}}
+    leaves = method.inputs(*IDS.shape)
+    got = method.ours(*leaves, variant="documents(causal())", **where)
+    torch.testing.assert_close(got, method.expected(IDS, *leaves))
+
+
 @each_method
 def test_without_a_compiler_and_with_nan_in_the_padding(name, monkeypatch):
     method, plan = METHODS[name], fz.plan("documents()", 150, batch=2, data={"document_ids": IDS})

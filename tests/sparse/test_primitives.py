@@ -147,6 +147,16 @@ def test_pooled_keys_go_to_fz_attention_and_restart_in_each_document():
     assert_matches(ours, want, make_qkv(21))
 
 
+def test_a_variant_that_reads_the_documents_means_what_it_does_to_fz_attention():
+    variant = (fz.documents(fz.causal()) | fz.sliding_window(3)) & fz.chunked(9) & fz.alibi()
+    every = torch.arange(21).expand(1, 1, 21, 21)
+    assert_matches(
+        lambda *x: sparse.attention(*x, every, variant, cu_seqlens=[0, 5, 21]),
+        lambda *x: fz.attention(*x, variant, cu_seqlens=[0, 5, 21]),
+        make_qkv(21),
+    )
+
+
 def test_a_tensor_changed_before_its_scores_are_read_is_an_error():
     q, k, _ = (x.detach() for x in make_qkv(8))
     chosen = sparse.top_k(q, k, fz.causal(), 2)
@@ -156,6 +166,7 @@ def test_a_tensor_changed_before_its_scores_are_read_is_an_error():
 
 
 X = torch.zeros(1, 2, 8, 4)
+BY_HEAD = fz.from_flex(lambda b, h, q, k: k <= q - h)
 LIST = torch.zeros(1, 1, 8, 1, dtype=torch.int64)
 
 
@@ -186,6 +197,7 @@ def attend(chosen, k=X, **where):
         (lambda: sparse.top_k(X[:, :, :1], X, "causal()", 2), "q_offset"),
         (lambda: sparse.pool(X, 2, lambda x, valid: x), "drop dimension 3"),
         (lambda: sparse.pool(X[0], 2), r"\[batch, heads, tokens, dim\]"),
+        (lambda: sparse.minimax(X, X, X, X, X, 2, BY_HEAD), "cannot differ by head"),
         (lambda: sparse.merge(X, X), "return_lse=True"),
     ],
 )

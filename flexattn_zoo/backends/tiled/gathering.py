@@ -35,7 +35,8 @@ class Strips:
 
     def __init__(self, program: Program, shape: Shape) -> None:
         self.program, self.shape, self.dtype = program, shape, compute_dtype(shape.dtype)
-        self.mask, self.keep = Formula(program.mask.expr), program.keep and Formula(program.keep)
+        self.mask = Formula(program.mask.expr)
+        self.keep = None if program.keep is None else Formula(program.keep)
         self.score = Formula(with_dtype(program.score or SCORE, torch.float64, self.dtype))
         formulas = filter(None, (self.mask, self.score, self.keep))
         self.tables = [n.static for formula in formulas for n in formula.tables]

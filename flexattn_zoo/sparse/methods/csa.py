@@ -13,9 +13,8 @@ from torch import Tensor
 from flexattn_zoo.sparse.attending import attention, merge
 from flexattn_zoo.sparse.chosen import Chosen
 from flexattn_zoo.sparse.methods.dsa import lightning
-from flexattn_zoo.sparse.methods.parts import CAUSAL, indexing, loss_of, only, reading
+from flexattn_zoo.sparse.methods.parts import CAUSAL, by_indexer, loss_of, only, reading
 from flexattn_zoo.sparse.pooling import Pooled, pool
-from flexattn_zoo.sparse.selection import top_k
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.catalog import sliding_window
 from flexattn_zoo.variants.text import as_variant
@@ -99,7 +98,6 @@ def csa(
 ) -> tuple[Tensor, Tensor]:
     """`hca` on the `count` entries that DSA's indexer picks, from entries of its own."""
     ranking = only(variant, "mask") & lightning()
-    places = indexing(ranking, where, index_weight=weight)
-    chosen = top_k(index_q, index_entries, ranking, count, **places)
+    chosen = by_indexer(index_q, index_entries, ranking, count, where, {"index_weight": weight})
     out, lse = _with_window(q, kv, entries, chosen, variant, window, where | {"scale": scale})
     return out, loss_of(loss, q, entries, lse, chosen, variant, scale=scale, **where)

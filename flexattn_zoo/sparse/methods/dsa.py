@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from flexattn_zoo.sparse.attending import attention
-from flexattn_zoo.sparse.methods.parts import CAUSAL, indexing, loss_of, only, score
-from flexattn_zoo.sparse.selection import top_k
+from flexattn_zoo.sparse.methods.parts import CAUSAL, by_indexer, loss_of, only, score
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.annotations import PerQuery
 
@@ -38,8 +37,6 @@ def dsa(
     square root of their number; the products are divided by that of the index size.
     """
     ranking = only(variant, "mask") & lightning()
-    chosen = top_k(
-        index_q, index_k, ranking, count, **indexing(ranking, where, index_weight=weight)
-    )
+    chosen = by_indexer(index_q, index_k, ranking, count, where, {"index_weight": weight})
     out, lse = attention(q, k, v, chosen, variant, scale=scale, return_lse=True, **where)
     return out, loss_of(loss, q, k, lse, chosen, variant, scale=scale, **where)

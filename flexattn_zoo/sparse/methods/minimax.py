@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from flexattn_zoo.sparse.attending import attention
-from flexattn_zoo.sparse.methods.parts import CAUSAL, indexing, loss_of, only
-from flexattn_zoo.sparse.selection import top_k
+from flexattn_zoo.sparse.methods.parts import CAUSAL, by_indexer, loss_of, only
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.catalog import chunked
 
@@ -29,10 +28,7 @@ def minimax(
 
     `index_q` has a head for each key head, and `index_k` has one.
     """
-    ranking = only(variant, "mask")
-    chosen = top_k(
-        index_q, index_k, ranking, count,
-        groups=index_q.shape[1], block=block, always=chunked(block), **indexing(ranking, where),
-    )  # fmt: skip
+    blocks = {"groups": index_q.shape[1], "block": block, "always": chunked(block)}
+    chosen = by_indexer(index_q, index_k, only(variant, "mask"), count, where, None, **blocks)
     out, lse = attention(q, k, v, chosen, variant, scale=scale, return_lse=True, **where)
     return out, loss_of(loss, q, k, lse, chosen, variant, scale=scale, **where)

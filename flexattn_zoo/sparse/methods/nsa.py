@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flexattn_zoo.planning.context import whole_number
 from flexattn_zoo.sparse.attending import attention
-from flexattn_zoo.sparse.methods.parts import CAUSAL, mask, only, reading, score
+from flexattn_zoo.sparse.methods.parts import CAUSAL, mask, only, reading, restarting, score
 from flexattn_zoo.sparse.pooling import mean, pool
 from flexattn_zoo.sparse.selection import top_k
 from flexattn_zoo.variants.algebra import Variant
@@ -68,7 +68,7 @@ def nsa(
     keys, values = (
         pool(x, size, f, before=before, **where) for x, f in ((k, reduce_k), (v, reduce_v))
     )
-    pooled = variant & filled(before + size)
+    pooled = restarting(variant, filled(before + size))
     coarse, lse = attention(q, keys, values, None, pooled, scale=scale, return_lse=True, **where)
 
     ranking = only(pooled, "mask", "score") & probability(where.get("head_offset", 0))

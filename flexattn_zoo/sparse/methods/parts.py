@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from flexattn_zoo.planning.clauses import clauses
 from flexattn_zoo.sparse.loss import indexer_loss
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Variant
+from flexattn_zoo.sparse.selection import Ranked, top_k
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Documents, Variant
 from flexattn_zoo.variants.catalog import causal, full
 from flexattn_zoo.variants.definition import Definition
 from flexattn_zoo.variants.text import as_variant
@@ -25,7 +27,13 @@ score: Callable[..., Definition] = functools.partial(Definition, kind="score")
 def only(variant: Variant | str, *kinds: str) -> Variant:
     """Its masks, its score changes or both."""
     found = (c for c in clauses(as_variant(variant)) if c.kind in kinds)
-    return Both((full(), *(Documents(c.variant) if c.packed else c.variant for c in found)))
+    parts = [Documents(c.variant) if c.packed else c.variant for c in found]
+    return functools.reduce(operator.and_, parts) if parts else full()
+
+
+def restarting(variant: Variant, mask: Variant) -> Variant:
+    """`variant & mask`, where the mask counts from each document's start."""
+    return variant & (Documents(mask) if variant.reads_documents else mask)
 
 
 def reading(variant: Variant, where: dict[str, Any], **data: Tensor) -> dict[str, Any]:
@@ -36,13 +44,23 @@ def reading(variant: Variant, where: dict[str, Any], **data: Tensor) -> dict[str
     return where | {"data": data, "params": params}
 
 
-def indexing(variant: Variant, where: dict[str, Any], **data: Tensor) -> dict[str, Any]:
-    """The same for an indexer, whose heads are its own."""
-    return reading(variant, where, **data) | {
-        "head_offset": 0,
-        "num_heads": None,
-        "head_group": None,
-    }
+def by_indexer(
+    q: Tensor,
+    k: Any,
+    ranking: Variant,
+    count: int,
+    where: dict[str, Any],
+    data: dict[str, Tensor] | None = None,
+    **options: Any,
+) -> Ranked:
+    """`top_k` for an indexer, whose heads are its own."""
+    own = {"head_offset": 0, "num_heads": None, "head_group": None}
+    chosen = top_k(q, k, ranking, count, **options, **reading(ranking, where, **data or {}) | own)
+    if "h" in chosen.mask.expr.reads:
+        raise ValueError(
+            f"an indexer's heads are not attention's, so its mask cannot differ by head: {ranking}"
+        )
+    return chosen
 
 
 def loss_of(

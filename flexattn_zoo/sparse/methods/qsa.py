@@ -5,9 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from flexattn_zoo.sparse.attending import attention, merge
-from flexattn_zoo.sparse.methods.parts import CAUSAL, indexing, loss_of, mask, only, score
+from flexattn_zoo.sparse.methods.parts import (
+    CAUSAL,
+    by_indexer,
+    loss_of,
+    mask,
+    only,
+    restarting,
+    score,
+)
 from flexattn_zoo.sparse.pooling import Pooled
-from flexattn_zoo.sparse.selection import top_k
 from flexattn_zoo.sparse.where import checked_variant
 from flexattn_zoo.variants.algebra import Variant
 
@@ -46,8 +53,8 @@ def qsa(
         raise TypeError("index_k must be pooled, as by fz.sparse.pool(keys, 4)")
     variant = checked_variant("qsa", variant, "sinks")  # either of its parts may be empty
     ranking = only(variant, "mask") & rectified()
-    chosen = top_k(index_q, index_k, ranking, count, **indexing(ranking, where))
-    tail = variant & unfinished(index_k.size)
+    chosen = by_indexer(index_q, index_k, ranking, count, where)
+    tail = restarting(variant, unfinished(index_k.size))
     out, lse = merge(
         attention(q, k, v, chosen, variant, scale=scale, return_lse=True, **where),
         attention(q, k, v, None, tail, scale=scale, return_lse=True, **where),

@@ -1,0 +1,44 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from flexattn_zoo import sparse
+from flexattn_zoo.bench.case import Case
+from flexattn_zoo.bench.tasks import selection
+from tests.bench.running import rows_of
+
+SMALL = {"tokens": 150, "shape": "4/2x16", "memory": False}
+
+
+@pytest.mark.parametrize("task", ["dsa", "nsa"])
+def test_a_method_is_checked_and_timed_beside_its_peers(task):
+    contenders = ["auto", "sdpa-default", "dense-mask"]
+    rows = rows_of("tasks", variants=[task], contenders=contenders, **SMALL)
+    statuses = ["ok", "ok", "ok" if task == "dsa" else "skipped"]
+    assert [row["status"] for row in rows.values()] == statuses
+    assert rows["auto"]["total_ms"] > 0 and rows["auto"]["error"] < 1e-5
+
+
+def test_a_wrong_method_is_not_timed():
+    def nsa(*x, backend, real=sparse.nsa, **where):
+        return real(*x, window=512 if backend == "reference" else 9, backend=backend, **where)
+
+    with mock.patch.object(sparse, "nsa", nsa):
+        row = rows_of("tasks", variants=["nsa"], contenders=["auto"], **SMALL)["auto"]
+    assert row["status"] == "wrong" and "total_ms" not in row
+
+
+def test_the_dense_mask_way_does_all_of_dsas_work(monkeypatch):
+    monkeypatch.setattr(selection, "STRIP", 64)
+    task = selection.Dsa(Case("tasks", "dsa", "dsa", (), 150, 2, "4/2x16"), torch.device("cpu"))
+    task.count = 20
+    for x in task.leaves[3:5]:
+        x.detach().abs_()  # no ties at 0, which torch.topk breaks as it likes
+    ours = task.checked({"contender": "auto"})()
+    torch.testing.assert_close(task.in_strips()[1], list(ours[1]), rtol=1e-3, atol=1e-5)
+
+
+def test_an_unknown_task_is_named():
+    with pytest.raises(ValueError, match="unknown task 'das'"):
+        rows_of("tasks", variants=["das"])

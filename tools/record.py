@@ -25,6 +25,7 @@ from flexattn_zoo.storage import write
 _COMPILED = {"contender": "ours compiled"}
 _STOCK, _EAGER = {"contender": "stock Megatron"}, {"contender": "ours eager"}
 _LAYER_TARGETS = (
+    Target("Eager, speed against stock Megatron", "total_ms", _EAGER, _STOCK, True, at_least=3),
     Target(
         "Compiled, speed against stock Megatron", "total_ms", _COMPILED, _STOCK, True, at_least=3
     ),
@@ -54,7 +55,7 @@ def _saved(path: Path) -> Results | None:
 
 
 def section(name: str, folder: Path) -> str:
-    """A suite's targets beside its measured figures, then its rows."""
+    """A suite's targets beside its measured figures."""
     results, planned = _saved(folder / f"{name}.json"), list[Row]()
     targets: Sequence[Target] = _LAYER_TARGETS
     if name != LAYER:
@@ -69,10 +70,7 @@ def section(name: str, folder: Path) -> str:
     unfinished = "" if results.complete else " The run was not finished."
     parts = [
         f"Measured on {report.as_markdown(report.describe(results.environment))}.{unfinished}",
-        report.markdown(report.targets_sheet(verdicts)),
-        "<details><summary>Every row</summary>",
-        report.markdown(report.rows_sheet(results.rows)),
-        "</details>\n",
+        report.markdown(report.targets_sheet(verdicts)) + "\n",
     ]
     return "\n\n".join(parts)
 

@@ -1,4 +1,38 @@
-"""A run's rows with what they were measured on, as JSON and CSV files."""
+"""A run's rows with what they were measured on, as JSON and CSV files.
+
+A row's fields, beside those that describe its case:
+
+status, reason: "ok", "skipped", "wrong" or "failed", and why.
+backend, kernel: The backend that ran, and the kernel that the profiler saw in the forward pass: on
+    a GPU the one that took most time, and on a CPU the first.
+tuned: For flex, whether a pass ran with tuned settings.
+forward_ms, backward_ms, total_ms: Medians, with the plan reused as a model's layers reuse it. Each
+    has its `_samples_ms`, and a `_spread_ms`, their interquartile range.
+wall_ms: On a GPU, both passes by the wall clock from an idle device, so with the host's time.
+host_ms: On a GPU, from an idle device until the call returns; without one, the process's CPU time.
+waits: Those in one warm call that `torch.cuda.set_sync_debug_mode` reports, which is not all.
+skipped_launches: Triton launches in one warm call without a GPU. A pass with none is wrong.
+timed_at: When the timing ended, in UTC; the same in rows that took turns.
+plan_ms: `fz.plan` from an empty cache, or the peer's mask building, by the wall clock.
+step_ms: Planning and both passes on new documents, by the wall clock. Only this includes the tables
+    that a backend derives on a plan's first use.
+compile_ms, graphs: The first step less a steady one, and the graphs that it compiled. Inductor's
+    disk cache, or an earlier row with the same kernel, shortens it.
+recompiles: Graphs compiled while being timed. No target is read against a row that has any.
+pairs, tflops: Visible pairs over all rows and heads; 4 x pairs x head size operations forward, and
+    10 x backward. `forward_tflops` and `backward_tflops` give them apart.
+peak_tflops, peak_share: On a CPU with a C++ compiler, the rate of float32 multiply-adds that stay
+    in registers, with our kernel's threads, vectors and flags, timed right after each step; and the
+    median of each step's rate over that. A peer that uses bfloat16 units can exceed it.
+matmul_tflops, share: The same for torch's matrix product in the row's dtype, which is no limit: on
+    AMD's processors it leaves part of the rate unused.
+peak_mb: A step's peak above its inputs and its plan, gradients included: allocated memory on a GPU
+    and for a layer, and otherwise resident memory, on Linux.
+error: The output's largest difference from float64. For a layer, a whole step or a task, the
+    largest relative difference from its baseline.
+predicted_ms, predicted_ratio, link_gb_s: On several ranks, the cost model's time, that over the
+    measured one, and the bandwidth that it was given.
+"""
 
 from __future__ import annotations
 

@@ -182,6 +182,9 @@ def compile_layers(
     A dense layer becomes one graph, shared by the layers like it. Tracing happens at the first
     call, which raises `CompileError` at a graph break or beyond `max_graphs` graphs for one kind of
     region. `backend` and `options` are torch.compile's. The result's `graphs` counts the graphs.
+
+    Call it after `fully_shard`. Inductor's `fallback_random` is on unless `options` says otherwise,
+    so that dropout draws what it draws eagerly, and again under recomputation.
     """
     shared = CompiledLayers(backend, options, max_graphs)
     chunks = [model] if isinstance(model, nn.Module) else model

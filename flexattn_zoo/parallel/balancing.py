@@ -1,5 +1,8 @@
 """The balanced layout: deal chunks of tokens to ranks, then swap them to cut traffic.
 
+It starts from the contiguous, the zigzag and a greedy assignment, and swaps while that lowers the
+busiest rank's work plus the mean transfer.
+
 Sums here are of whole numbers, which floating point adds exactly in any order, so every rank
 reaches the same layout.
 """

@@ -8,7 +8,7 @@ import torch
 
 import flexattn_zoo as fz
 from flexattn_zoo import backends, shipped
-from flexattn_zoo.bench import case, peers, suite
+from flexattn_zoo.bench import case, peers, report, suite
 from flexattn_zoo.bench.results import Results
 from flexattn_zoo.bench.sweep import Sweep
 from flexattn_zoo.bench.targets import Target
@@ -199,8 +199,9 @@ def test_a_section_shows_a_results_words_as_text(tmp_path):
     rows = [row(tag, "a", 1), row("b", "a", 1, "failed") | {"reason": "<!-- end routed -->"}]
     Results("routed", "attention", {"hardware": tag}, rows).save_json(tmp_path / "routed.json")
     section = record.section("routed", tmp_path)
-    assert "| &lt;img src=x> |" in section and "Measured on &lt;img" in section
-    assert "<img" not in section and "<!--" not in section
+    table = report.markdown(report.rows_sheet(rows))
+    assert "| &lt;img src=x> |" in table and "Measured on &lt;img" in section
+    assert "<img" not in section + table and "<!--" not in section + table
 
 
 def test_a_wrong_layer_meets_no_target(tmp_path):
@@ -208,7 +209,7 @@ def test_a_wrong_layer_meets_no_target(tmp_path):
     rows = [row("layer", name, cost) | {"peak_mb": cost} for name, cost in costs.items()]
     results = Results("layer", "layer", {}, rows, True)
     results.save_json(tmp_path / "layer.json")
-    assert record.section("layer", tmp_path).count("| yes |") == 3
+    assert record.section("layer", tmp_path).count("| yes |") == 4
     rows[2]["status"] = "wrong"
     results.save_json(tmp_path / "layer.json")
     assert record.section("layer", tmp_path).count("| wrong | NO |") == 3

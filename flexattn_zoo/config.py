@@ -1,9 +1,11 @@
 """A model's attention as data: an expression, a mapping, or a YAML or JSON file."""
 
+import dataclasses
 import difflib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import json
 import math
@@ -13,13 +15,15 @@ import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
 from flexattn_zoo.backends import NAMES
 from flexattn_zoo.parallel.layouts import LAYOUTS
 from flexattn_zoo.parallel.sharded import EXCHANGES
+from flexattn_zoo.sparse.modules import Selector, Size, selectors
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import parse
 
@@ -40,7 +44,7 @@ _CHOICES = {
     "exchange": EXCHANGES,
 }
 _FLAGS = ("allow_future", "compile")
-_KEYS = ("variant", "imports", *_CHOICES, *_FLAGS, "overlap", "model")
+_KEYS = ("variant", "select", "imports", *_CHOICES, *_FLAGS, "overlap", "model")
 _METHODS = ("auto", "chunked", "async_tp", "te")
 _TE_NAMES = {
     "ub_overlap_ag": "all_gather",
@@ -129,6 +133,57 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """An entry of the config's `select`: a selector's class, and all its options."""
+
+    method: type[Selector]
+    options: dict[str, Any] = dataclasses.field(hash=False)
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.options.items())
+        return f"{self.method.__name__}({options})"
+
+    @classmethod
+    def parse(cls, entry: Any) -> "Selection | None":
+        """Read a method's name, or a mapping of `method` and its options; "none" is None."""
+        if entry is None or entry == "none":
+            return None
+        given = dict(entry) if isinstance(entry, Mapping) else {"method": entry}
+        if (method := given.pop("method", None)) is None:
+            raise ValueError("select needs a `method`; write, say, `{method: dsa, count: 512}`")
+        if not (isinstance(method, type) and issubclass(method, Selector)):
+            _require_known(method, selectors, "select method")
+            method = selectors[method]
+        _, *declared = inspect.signature(method).parameters.values()
+        known = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        kinds = get_type_hints(method.__init__, include_extras=True)
+        for name, value in given.items():
+            _require_known(name, ["method", *known], f"{method.__name__} option")
+            given[name] = _option(f"select.{name}", value, kinds.get(name))
+        options = {name: given.get(name, p.default) for name, p in known.items()}
+        if missing := [name for name, value in options.items() if value is inspect.Parameter.empty]:
+            raise ValueError(f"select: {method.__name__} needs {' and '.join(missing)}")
+        return cls(method, options)
+
+
+def _option(name: str, value: Any, kind: Any) -> Any:
+    """`value`, checked against a selector's annotation if that is a plain one."""
+    if get_origin(kind) in (Union, UnionType) and get_args(kind)[1:] == (NoneType,):
+        return None if value is None else _option(name, value, get_args(kind)[0])
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        _require_known(value, [*map(str, get_args(kind))], name)
+    if kind is float:
+        if not math.isfinite(number := _number(value)) or (name.endswith("weight") and number < 0):
+            raise ValueError(f"{name} must be a number, and no weight negative, not {value!r}")
+        return number
+    if kind == Size and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    if kind in (int, bool, str) and type(value) is not kind:
+        raise ValueError(f"{name} must be of type {kind.__name__}, not {value!r}")
+    return value
+
+
+@dataclass(frozen=True)
 class Config:
     """What `load_config` returns. A `layout` or `exchange` of None leaves it to the host."""
 
@@ -140,10 +195,15 @@ class Config:
     compile: bool = False
     overlap: Overlap | None = None
     model: ModelShape | None = None
+    select: tuple[Selection | None, ...] = ()
 
     def variant_for(self, layer_index: int) -> Variant:
         """The variant of a layer, counted from 0: `variants` repeats over the layers."""
         return self.variants[layer_index % len(self.variants)]
+
+    def selection_for(self, layer_index: int) -> Selection | None:
+        """How that layer learns which keys to read, if it does: `select` repeats likewise."""
+        return self.select[layer_index % len(self.select)] if self.select else None
 
     def refuse(self, *keys: str, host: str) -> None:
         """Raise if the config sets any of `keys`, which `host` cannot honour."""
@@ -193,7 +253,9 @@ def _from_mapping(settings: Mapping[str, Any], folder: Path) -> Config:
     overlap, model = Overlap.parse(settings.get("overlap")), _model_shape(settings.get("model"))
     for name in _as_list(settings.get("imports") or []):
         _import(name, folder)
-    return Config(_variants(settings["variant"]), **options, overlap=overlap, model=model)
+    select = tuple(map(Selection.parse, _as_list(settings.get("select"))))
+    options |= {"overlap": overlap, "model": model, "select": select if any(select) else ()}
+    return Config(_variants(settings["variant"]), **options)
 
 
 def _require_known(name: Any, known: Collection[str], kind: str) -> None:
@@ -247,12 +309,15 @@ def _model_shape(settings: Any) -> ModelShape | None:
     return ModelShape(**shape)
 
 
-def _positive_number(value: Any) -> float:
+def _number(value: Any) -> float:
     try:
-        number = float(str(value))  # YAML reads 1e-2 as text
+        return float(str(value))  # YAML reads 1e-2 as text
     except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
+        return math.nan
+
+
+def _positive_number(value: Any) -> float:
+    if not 0 < (number := _number(value)) < math.inf:
         raise ValueError(f"model.scale must be a positive number, not {value!r}")
     return number
 

@@ -79,6 +79,8 @@ def main(
             quiet=dist.get_rank() != world_size - 1, markup=False, highlight=False, soft_wrap=True
         )
         console.print(f"attention: {', '.join(map(str, attention.variants))}")
+        if attention.select:
+            console.print(f"select:    {', '.join(str(x or 'none') for x in attention.select)}")
         console.print(f"model:     {layers} layers of {hidden}, {heads} heads, on {device.type}")
         console.print(f"ranks:     TP {tp} x CP {cp} x PP {pp}")
         console.print(f"data:      {len(texts)} files, packed into rows of {seq_len} bytes")
@@ -120,12 +122,15 @@ def train(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         for step in progress.track(range(1, steps + 1), description="training"):
             start = time.perf_counter()
-            loss, grad_norm = run.step(rows, micro_batches, lr * schedule(step, steps))
+            figures = run.step(rows, micro_batches, lr * schedule(step, steps))
             speed = micro_batches * run.shape.seq_len / (time.perf_counter() - start)
-            history.append({"loss": loss, "grad_norm": grad_norm, "tokens_per_second": speed})
+            history.append(figures | {"tokens_per_second": speed})
             if step in (1, steps) or step % max(steps // 15, 1) == 0:
+                losses = (
+                    f"{n.replace('_', ' ')} {x:6.3f}" for n, x in figures.items() if "loss" in n
+                )
                 console.print(
-                    f"step {step:>4}/{steps}  loss {loss:6.3f}  {speed:9,.0f} tokens/s  "
+                    f"step {step:>4}/{steps}  {'  '.join(losses)}  {speed:9,.0f} tokens/s  "
                     f"backend {backends.last_used()}"
                 )
     last = [entry["loss"] for entry in history[-max(steps // 15, 1) :]]

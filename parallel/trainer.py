@@ -22,7 +22,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor
 
 from flexattn_zoo.config import Config
-from flexattn_zoo.megatron import build_layer_spec, shard_batch
+from flexattn_zoo.megatron import build_layer_spec, selector_loss, shard_batch
 
 
 class Shape(NamedTuple):
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
 
 class Trainer:
     def __init__(self, attention: Config, shape: Shape, device: torch.device, seed: int) -> None:
-        self.shape, self.device = shape, device
+        self.shape, self.device, self.selects = shape, device, bool(attention.select)
         self.reads_tokens = any("tokens" in variant.data_names() for variant in attention.variants)
         parallel_state.initialize_model_parallel(shape.tp, shape.pp, context_parallel_size=shape.cp)
         torch.manual_seed(seed)
@@ -61,8 +61,8 @@ class Trainer:
         adam = OptimizerConfig(lr=0.0, bf16=config.bf16, params_dtype=config.params_dtype)
         self.optimizer = get_megatron_optimizer(adam, [self.model])
 
-    def step(self, rows: Iterator[Row], micro_batches: int, lr: float) -> tuple[float, float]:
-        """One optimizer step. Returns the mean loss (on the last stage) and the gradient's norm."""
+    def step(self, rows: Iterator[Row], micro_batches: int, lr: float) -> dict[str, float]:
+        """One optimizer step, and its figures. Only the last stage has the loss."""
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         losses = get_forward_backward_func()(
@@ -78,7 +78,10 @@ class Trainer:
         _, grad_norm, _ = self.optimizer.step()
         total = sum((entry["loss"] for entry in losses), torch.zeros((), device=self.device))
         dist.all_reduce(total, group=parallel_state.get_context_parallel_group())
-        return total.item() / (micro_batches * self.shape.seq_len), float(grad_norm)
+        figures = {"loss": total / (micro_batches * self.shape.seq_len), "grad_norm": grad_norm}
+        if self.selects:
+            figures["selector_loss"] = selector_loss()
+        return {name: float(value) for name, value in figures.items()}
 
     def forward_step(self, rows: Iterator[Row], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         row = next(rows)

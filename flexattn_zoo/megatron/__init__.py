@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .compile import CompileError as CompileError
     from .compile import compile_layers as compile_layers
     from .cpu import on_cpu as on_cpu
+    from .losses import selector_loss as selector_loss
     from .spec import build_layer_spec as build_layer_spec
     from .spec import with_flex_attention as with_flex_attention
 
@@ -19,6 +20,7 @@ _HOMES = {
     "build_layer_spec": "spec",
     "compile_layers": "compile",
     "on_cpu": "cpu",
+    "selector_loss": "losses",
     "shard_batch": "batch",
     "with_flex_attention": "spec",
 }

@@ -62,6 +62,10 @@ BUILD_EXTENSIONS = "_compile_dependencies"
 ATTENTION_HALF = "_forward_attention"
 # Selective recomputation of the core attention; it calls `.item()`, which does not trace.
 RECOMPUTE_CORE = "_checkpointed_attention_forward"
+# Puts K and V into the cache, and returns the queries' RoPE angles. The core sees neither.
+USE_CACHE = "_adjust_key_value_for_inference"
+# The RoPE of DSA's indexer; on 0.16 its only caller goes on to score all pairs.
+ROTATE_INDEX = "_apply_rope"
 # The last step of packed RoPE in `rope_utils`, which receives one row of angles per token.
 ROTATE = "_apply_rotary_pos_emb_bshd"
 

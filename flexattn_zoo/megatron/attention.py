@@ -1,5 +1,6 @@
 """The core attention module that Megatron builds in each layer."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,6 +39,8 @@ class Step:
     """What one call needs besides Q, K and V. Given it, `forward` traces into one graph."""
 
     plan: Any
+    variant: fz.Variant  # as planned
+    microbatch: Microbatch
     group: ProcessGroup | None
     node_groups: tuple[ProcessGroup, ProcessGroup] | None
     data: dict[str, Tensor] | None
@@ -54,6 +57,8 @@ class FlexCoreAttention(MegatronModule):
     is_followed = False  # by its layer's cross-attention
     latest_queries: Any = None  # that one's `packed_seq_params`
     keys_per_query: list[float] | None = None  # in each call, while someone counts FLOPs
+    selects = False  # which keys to read
+    reads_at_most: int | None = None  # of them, about
 
     def __init__(
         self,
@@ -150,7 +155,7 @@ class FlexCoreAttention(MegatronModule):
             k,
             v,
             data=step.data,
-            params={key: getattr(self, name) for key, name in self.names.items()} | step.params,
+            params=self._params(step),
             scale=self.scale,
             dropout_p=step.dropout_p,
             dropout_seed=step.dropout_seed,
@@ -172,6 +177,9 @@ class FlexCoreAttention(MegatronModule):
             self.current_max_attn_logits.clamp_(min=max_logits.detach().float())
         out = out.permute(2, 0, 1, 3).flatten(2).contiguous()
         return out.squeeze(1) if packed and step.thd else out
+
+    def _params(self, step: Step) -> dict[str, Tensor]:
+        return {key: getattr(self, name) for key, name in self.names.items()} | step.params
 
     def prepare(
         self,
@@ -211,15 +219,20 @@ class FlexCoreAttention(MegatronModule):
                 lowest = torch.full((self.local_heads,), -torch.inf, device=device)
             self.current_max_attn_logits = lowest
         dropout_p = self.dropout_p if self.training else 0.0
-        plan = self._plan(microbatch, biased=attention_bias is not None)
+        variant = self._variant_for(microbatch, biased=attention_bias is not None)
+        plan = microbatch.plan(variant)
         if self.keys_per_query is not None:
-            self.keys_per_query.append(microbatch.keys_per_query(plan))
+            self.keys_per_query.append(
+                min(microbatch.keys_per_query(plan), self.reads_at_most or math.inf)
+            )
         if self.is_followed:
             self.latest_queries = packed_seq_params and queries_only(packed_seq_params, microbatch)
         if microbatch.group is not None:
             self._compare(plan, microbatch.group)
         return Step(
             plan=plan,
+            variant=variant,
+            microbatch=microbatch,
             group=microbatch.group,
             # A microbatch's own group has no levels, so the needed keys travel between its ranks.
             node_groups=self.node_groups if microbatch.group is self.cp_group else None,
@@ -260,7 +273,7 @@ class FlexCoreAttention(MegatronModule):
             group = self.cp_group
         return group if group is not None and group.size() > 1 else None
 
-    def _plan(self, microbatch: Microbatch, biased: bool) -> Any:
+    def _variant_for(self, microbatch: Microbatch, biased: bool) -> fz.Variant:
         variant = microbatch.within_documents(self.variant)
         microbatch.require_data(variant)
         allow_future = self.attention_config.allow_future
@@ -283,7 +296,7 @@ class FlexCoreAttention(MegatronModule):
             variant = _joined(variant, fz.dense_mask(), "attention_mask")
         if biased:
             variant = _joined(variant, fz.bias(), "attention_bias")
-        return microbatch.plan(variant)
+        return variant
 
     def _summed_over_head_shards(self) -> dict[str, Tensor]:
         """A parameter that all heads share gets a part of its gradient on each TP rank."""

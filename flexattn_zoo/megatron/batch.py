@@ -85,7 +85,7 @@ def shard_batch(
                 f"one row, documents as cu_seqlens, `layout: {native_layout}` and no position_ids."
             )
         layout = megatron_positions(native_layout, bounds, group.size()) if group else layout
-    plan_layers(microbatch, variants, layout, megatron)
+    plan_layers(microbatch, variants, layout, megatron, attention)
     positions = microbatch.own
 
     in_document, is_real = positions_in_documents(microbatch)
@@ -184,6 +184,8 @@ def why_megatron_must_know_the_layout(model: Any) -> str | None:
     megatron = model.config
     if getattr(model, "position_embedding_type", None) == "mrope":
         return "mrope"
+    if megatron.experimental_attention_variant == "dsa":
+        return "Megatron's DSA layers"
     if not isinstance(model.decoder, TransformerBlock) or megatron.experimental_attention_variant:
         return "a hybrid model"
     if megatron.mtp_num_layers:
@@ -198,6 +200,7 @@ def plan_layers(
     variants: list[fz.Variant],
     layout: Any,
     megatron: Any,
+    config: Config,
     pads: bool = True,
 ) -> None:
     """Plan every layer's variant on one layout. Unless it `pads`, the ranks must divide the row."""
@@ -209,7 +212,11 @@ def plan_layers(
             microbatch.plan(variant)
         return
     options = microbatch.plan_options(*distinct)
-    plan = fz.parallel.plan(variants, length, group.size(), layout=layout, **options)
+    is_balanced = isinstance(layout, str) and layout == "balanced"
+    keys = settings.keys_per_query(megatron, config) if is_balanced else None
+    plan = fz.parallel.plan(
+        variants, length, group.size(), layout=layout, keys_per_query=keys, **options
+    )
     positions = torch.stack([plan.positions(rank) for rank in range(group.size())]).cpu()
     shards = megatron.tensor_model_parallel_size if megatron.sequence_parallel else 1
     slots = positions.shape[1]

@@ -249,8 +249,11 @@ def _ends(module: Any) -> tuple[str, str] | None:
 
 
 def _needs_python(module: nn.Module) -> bool:
-    """The MoE dispatcher, FSDP2's hooks, and linears that do more than a plain product."""
-    return any(isinstance(m, BaseMoELayer | FSDPModule) or _stock_only(m) for m in module.modules())
+    """The MoE dispatcher, FSDP2's hooks, selection, and linears that are more than a product."""
+    return any(
+        isinstance(m, BaseMoELayer | FSDPModule) or getattr(m, "selects", False) or _stock_only(m)
+        for m in module.modules()
+    )
 
 
 def _stock_only(module: nn.Module) -> str:

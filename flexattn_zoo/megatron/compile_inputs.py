@@ -49,16 +49,16 @@ def prepare(attention: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[Stand
         length = rotary.get_rotary_seq_len(None, None, x, config, packed)
         table = rotary(length, packed_seq=_is_thd(packed))
         angles, *scale = table if isinstance(table, tuple) else (table,)
-        angles = _per_token(angles, tokens, attention, packed)
+        angles = per_token(angles, tokens, attention, packed)
         inputs["packed_seq_params"] = None  # given any, it would drop the batch dimension
         if angles.dim() == 3:
             angles = angles.unsqueeze(1)
         known = _KnownAngles((angles, *scale) if scale else angles)
         yield vars(attention)[_torch.CHILDREN], "rotary_pos_emb", known
     elif isinstance(table := inputs.get("rotary_pos_emb"), tuple):
-        inputs["rotary_pos_emb"] = tuple(_per_token(t, tokens, attention, packed) for t in table)
+        inputs["rotary_pos_emb"] = tuple(per_token(t, tokens, attention, packed) for t in table)
     else:
-        inputs["rotary_pos_emb"] = _per_token(table, tokens, attention, packed)
+        inputs["rotary_pos_emb"] = per_token(table, tokens, attention, packed)
 
 
 def prepare_cross(layer: Any, x: Tensor, inputs: dict[str, Any]) -> Iterator[StandIn]:
@@ -81,7 +81,7 @@ def _is_thd(packed: Any) -> bool:
     return packed is not None and packed.qkv_format == "thd"
 
 
-def _per_token(angles: Any, tokens: int, attention: Any, packed: Any) -> Any:
+def per_token(angles: Any, tokens: int, attention: Any, packed: Any) -> Any:
     """The rows of `angles` that Megatron would apply to this rank's packed tokens."""
     if angles is None or not _is_thd(packed):
         return angles

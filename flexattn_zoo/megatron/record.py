@@ -17,7 +17,8 @@ _STOCK = ["causal()"]
 
 
 def described(config: Config) -> list[str]:
-    return [*map(_described, config.variants)]
+    select = ", ".join(str(selection or "none") for selection in config.select)
+    return [*map(_described, config.variants), *([f"select {select}"] if select else [])]
 
 
 def _described(variant: Variant) -> str:

@@ -5,11 +5,13 @@ import math
 import warnings
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 import flexattn_zoo as fz
-from flexattn_zoo.config import Config
+from flexattn_zoo.config import Config, Selection
+from flexattn_zoo.sparse.modules import Layer, Selector
 from flexattn_zoo.variants.catalog.logits import SINKS
 from flexattn_zoo.variants.registry import catalog_terms
 
@@ -53,11 +55,48 @@ def refuse_unsupported(megatron: TransformerConfig, config: Config) -> None:
             "microbatch's attention plan for all others. Limit the graphs' scope to mlp or moe, "
             "or use `compile: true` in the attention config."
         )
-    if len(config.variants) > megatron.num_layers:
+    for pattern, what in ((config.variants, "variants"), (config.select, "entries in `select`")):
+        if len(pattern) > megatron.num_layers:
+            raise ValueError(
+                f"The config's pattern has {len(pattern)} {what} and the model only "
+                f"{megatron.num_layers} layers, so some would never run. Shorten the pattern."
+            )
+
+
+def refuse_with_selection(megatron: TransformerConfig, exchange: str, node_groups: Any) -> None:
+    for name in ("qk_clip", "log_max_attention_logit", "fused_single_qkv_rope"):
+        if getattr(megatron, name, False):
+            raise ValueError(f"Turn off Megatron's {name}: layers that choose their keys lack it.")
+    if megatron.context_parallel_size > 1 and (exchange == "heads" or node_groups):
         raise ValueError(
-            f"The config's pattern has {len(config.variants)} variants and the model only "
-            f"{megatron.num_layers} layers, so some would never run. Shorten the pattern."
+            "Layers that choose their keys cannot trade tokens for heads. Remove `exchange: "
+            "heads`, and set Megatron's cp_comm_type to p2p or all_gather."
         )
+
+
+def selector_for(megatron: Any, selection: Any, heads: range, device: Any) -> Selector:
+    """Its weights come from the default generator, which tensor-parallel ranks share."""
+    sizes = megatron.kv_channels, megatron.kv_channels
+    kv_heads = megatron.num_query_groups
+    if megatron.multi_latent_attention:
+        sizes = megatron.qk_head_dim + megatron.qk_pos_emb_head_dim, megatron.v_head_dim
+        kv_heads = megatron.num_attention_heads
+    init = megatron.init_method if megatron.perform_initialization else lambda weight: None
+    layer = Layer(megatron.hidden_size, *sizes, megatron.num_attention_heads, kv_heads, heads, init)
+    with torch.device(device):
+        return selection.method(layer, **selection.options)
+
+
+_keys_per_query: dict[Selection, int | None] = {}
+
+
+def keys_per_query(megatron: TransformerConfig, config: Config) -> int | None:
+    """The most that a layer chooses. A pipeline stage must know it of other stages' layers too."""
+    chosen = [selection for selection in config.select if selection]
+    for selection in set(chosen) - _keys_per_query.keys():
+        selector = selector_for(megatron, selection, range(megatron.num_attention_heads), "meta")
+        _keys_per_query[selection] = selector.keys_per_query
+    return max(filter(None, map(_keys_per_query.get, chosen)), default=None)
 
 
 def _name(choice: Any) -> str:

@@ -17,16 +17,19 @@ from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 
 from flexattn_zoo.config import ENVIRONMENT_VARIABLE, Config, ConfigSource, load_config
 
-from . import bridge, mtp, pretrain
+from . import bridge, dsa, mtp, pretrain
 from .attention import FlexCoreAttention
 from .cross import follow_self_attention
 from .guard import Guard
+from .hidden import HandsOver
 from .mixins import with_mixin
+from .selecting import SelectingAttention
 from .settings import refuse_unsupported
 
 Spec = TypeVar("Spec")
 # All that these do follows from options that `settings` honours.
 _PLAIN_CORES = (DotProductAttention, TEDotProductAttention, None)  # None: TE's, where it is missing
+_OUR_CORES = (FlexCoreAttention, SelectingAttention, dsa.FlexDSAttention)
 _GEMMA3_CORE = "megatron.bridge.models.gemma.gemma3_provider.Gemma3TEDotProductAttention"
 
 
@@ -103,7 +106,8 @@ class _Swap:
     def layer(self, layer: ModuleSpec, is_stack: bool = False) -> ModuleSpec:
         attention = layer.submodules.self_attention
         core = _core_class(attention)
-        if "experimental_attention_variant" in str(getattr(core, "__module__", "")):
+        is_experimental = "experimental_attention_variant" in str(getattr(core, "__module__", ""))
+        if is_experimental and core is not dsa.DSAttention:
             return _refused(
                 layer,
                 f"{core.__name__} chooses its own keys and cannot run a variant. Turn off "
@@ -123,7 +127,7 @@ class _Swap:
 
     def mtp_block(self, spec: Any) -> Any:
         def unless_swapped(layer: ModuleSpec) -> ModuleSpec:
-            if _core_class(layer.submodules.self_attention) is FlexCoreAttention:
+            if _core_class(layer.submodules.self_attention) in _OUR_CORES:
                 return layer
             if self.warns:
                 warnings.warn(
@@ -169,8 +173,10 @@ def _swap_core(attention: ModuleSpec, replace_core: bool, **params: Any) -> None
     bound = dict(getattr(core, "params", None) or getattr(core, "keywords", {}))
     if "attention_dropout" in bound:
         params["attention_dropout"] = bound.pop("attention_dropout")
-    if kind is FlexCoreAttention:
-        params["replaces_te"] = bound["replaces_te"]
+    if kind in _OUR_CORES:
+        params |= {name: bound[name] for name in ("replaces_te", "indexer") if name in bound}
+    elif kind is dsa.DSAttention:
+        params["indexer"] = core.submodules.indexer
     else:
         name = f"{kind.__module__}.{kind.__name__}" if hasattr(kind, "__name__") else repr(kind)
         if not replace_core and (bound or not (kind in _PLAIN_CORES or name == _GEMMA3_CORE)):
@@ -181,12 +187,17 @@ def _swap_core(attention: ModuleSpec, replace_core: bool, **params: Any) -> None
             )
         bases = getattr(kind, "__mro__", ())
         params["replaces_te"] = any(base.__name__ == "TEDotProductAttention" for base in bases)
-    attention.submodules.core_attention = ModuleSpec(FlexCoreAttention, params=params)
+    ours = SelectingAttention if params["attention_config"].select else FlexCoreAttention
+    ours = dsa.FlexDSAttention if "indexer" in params else ours
+    attention.submodules.core_attention = ModuleSpec(ours, params=params)
+    if ours is not FlexCoreAttention:
+        attention.module = with_mixin(attention.module, HandsOver)
     attention.module = with_mixin(attention.module, Guard)
 
 
 def _swap_cross(swap: _Swap, cross: Config, has_whole_keys: bool, layers: list[ModuleSpec]) -> None:
     cross.refuse("layout", "compile", "overlap", host="cross=, which follows its layer's config,")
+    cross.refuse("select", host="cross-attention")
     cross = dataclasses.replace(cross, layout=swap.config.layout)
     layers = [x for x in layers if _has_core(getattr(x.submodules, "cross_attention", None))]
     if not layers:
@@ -264,6 +275,13 @@ def _stock_block(megatron: TransformerConfig, vp_stage: int | None, pp_rank: int
     if megatron.heterogeneous_block_specs:
         specs = import_module("megatron.core.models.gpt.heterogeneous.heterogeneous_layer_specs")
         return specs.get_gpt_heterogeneous_layer_spec(megatron, use_te, vp_stage, pp_rank)
+    if megatron.experimental_attention_variant == "dsa" and not (use_te and dsa.IS_SPLIT):
+        plain = copy.copy(megatron)
+        plain.experimental_attention_variant = None
+        block = _stock_block(plain, vp_stage, pp_rank)
+        for layer in block.layer_specs:
+            layer.submodules.self_attention = dsa.attention_spec(megatron)
+        return block
     if megatron.experimental_attention_variant is not None:
         specs = import_module(
             "megatron.core.models.gpt.experimental_attention_variant_module_specs"

@@ -9,12 +9,14 @@ from flexattn_zoo.sparse.methods.minimax import minimax
 from flexattn_zoo.sparse.methods.nsa import nsa
 from flexattn_zoo.sparse.methods.qsa import qsa
 from flexattn_zoo.sparse.methods.vsa import cube_order, vsa
+from flexattn_zoo.sparse.modules import Selector
 from flexattn_zoo.sparse.pooling import Pooled, mean, pool
 from flexattn_zoo.sparse.selection import top_k
 
 __all__ = [
     "Chosen",
     "Pooled",
+    "Selector",
     "attention",
     "compress",
     "csa",

@@ -394,14 +394,14 @@ def test_megatron_s_contiguous_layout():
 
 
 @on_ranks(1)
-def test_the_ready_hybrid_spec_swaps_attention_and_refuses_layers_that_choose_their_own_keys():
+def test_the_ready_hybrid_spec_swaps_attention_and_dsa_layers():
     with configured():
         parts = spec_utils.import_module(("flexattn_zoo.megatron", "hybrid_spec")).submodules
     core = parts.attention_layer.submodules.self_attention.submodules.core_attention
     assert str(core.params["attention_config"].variant_for(0)) == "sliding_window(5)"
     if hasattr(parts, "dsa_layer"):
-        with pytest.raises(ValueError, match="DSAttention chooses its own keys"):
-            parts.dsa_layer.submodules.self_attention(config=None, layer_number=1)
+        core = parts.dsa_layer.submodules.self_attention.submodules.core_attention
+        assert core.module.__name__ == "FlexDSAttention"
 
 
 @on_ranks(1)

@@ -13,7 +13,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.training import checkpointing, get_args, print_rank_0, training
 
 from flexattn_zoo.config import Config
-from flexattn_zoo.megatron import record
+from flexattn_zoo.megatron import losses, record
 
 from .feed import SPLITTERS, Feed
 from .planner import Documents
@@ -78,6 +78,11 @@ class Loop:
             for _ in range(get_num_microbatches()):
                 next(iterator)
 
+    def log(self, stock: Callable[..., Any], loss_dict: Any, *given: Any, **options: Any) -> Any:
+        if any(config.select for config in self.configs):
+            loss_dict = {**loss_dict, "selector loss": losses.selector_loss()}
+        return stock(loss_dict, *given, **options)
+
     def check_checkpoint(self, stock: Callable[..., Any], saved: Any, **options: Any) -> None:
         stock(saved, **options)
         variants = getattr(saved, record.KEY, None)
@@ -93,6 +98,7 @@ def attached() -> Loop:
         (training, "get_forward_backward_func", loop.get_schedule),
         (training, "dummy_train_step", loop.skip_step),
         (training, "num_floating_point_operations", loop.throughput.flops),
+        (training, "training_log", loop.log),
         (checkpointing, "check_checkpoint_args", loop.check_checkpoint),
     ]
     for module, name, wrapper in wrappers:

@@ -28,6 +28,7 @@ class Documents:
 class Planner:
     def __init__(self, model: Any, config: Config, documents: Documents) -> None:
         self.model, self.megatron, self.documents = model, model.config, documents
+        self.config = config
         self.device = next(model.parameters()).device
         group = model.pg_collection.cp
         self.group = group if group.size() > 1 else None
@@ -70,7 +71,7 @@ class Planner:
         if self.group and self.is_native:
             layout = megatron_positions(self.layout, self._splits(microbatch), self.group.size())
         # Padding would count in a router's losses, and outgrow buffers that Megatron has sized.
-        sharding.plan_layers(microbatch, variants, layout, self.megatron, pads=False)
+        sharding.plan_layers(microbatch, variants, layout, self.megatron, self.config, pads=False)
         for variant, plan in microbatch.plans.items():
             microbatch.sees_future(variant)
             if self.group:

@@ -23,7 +23,7 @@ import yaml
 from flexattn_zoo.backends import NAMES
 from flexattn_zoo.parallel.layouts import LAYOUTS
 from flexattn_zoo.parallel.sharded import EXCHANGES
-from flexattn_zoo.sparse.modules import Selector, Size, selectors
+from flexattn_zoo.sparse.modules import Selector, Size, Weight, selectors
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import parse
 
@@ -172,9 +172,11 @@ def _option(name: str, value: Any, kind: Any) -> Any:
         return None if value is None else _option(name, value, get_args(kind)[0])
     if get_origin(kind) is Literal and value not in get_args(kind):
         _require_known(value, [*map(str, get_args(kind))], name)
-    if kind is float:
-        if not math.isfinite(number := _number(value)) or (name.endswith("weight") and number < 0):
-            raise ValueError(f"{name} must be a number, and no weight negative, not {value!r}")
+    if kind in (float, Weight):
+        if not math.isfinite(number := _number(value)) or (kind == Weight and number < 0):
+            raise ValueError(
+                f"{name} must be a number{', 0 or more' * (kind == Weight)}, not {value!r}"
+            )
         return number
     if kind == Size and (type(value) is not int or value < 1):
         raise ValueError(f"{name} must be a positive integer, not {value!r}")

@@ -48,4 +48,6 @@ def config(source: str) -> "Config":
     is_file = os.path.isfile(source) or source in names("variants")
     if not is_file and ("(" in source or not source.strip() or source in registry.factories):
         return load_config(source)
-    return load_config(find("variants", source))
+    found = load_config(find("variants", source))
+    found.refuse("select", host="this command, which has no model to learn a selection in,")
+    return found

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import flexattn_zoo as fz
+from flexattn_zoo import shipped
 from flexattn_zoo.config import Config, ModelShape, load_config
 
 SHIPPED = sorted((Path(__file__).parent.parent / "variants").glob("*.yaml"))
@@ -182,6 +183,42 @@ def test_an_imported_file_s_own_error_is_not_hidden(tmp_path):
     for _ in range(2):
         with pytest.raises(ModuleNotFoundError, match="a_package_that_is_absent"):
             load(tmp_path, "variant: causal()\nimports: broken.py")
+
+
+def test_select_is_a_pattern_of_methods_with_their_defaults(tmp_path):
+    entries = "[none, nsa, {method: dsa, count: 8, loss_weight: 1e-2}]"
+    config = load(tmp_path, f"variant: causal()\nselect: {entries}")
+    assert [str(config.selection_for(layer)) for layer in (3, 4, 5)] == [
+        "None",
+        "NSA(count=16, block=64, window=512, stride=None)",
+        "DSA(count=8, heads=64, dim=128, loss='sparse', loss_weight=0.01)",
+    ]
+    assert load_config({"variant": "causal()", "select": [None]}) == load_config("causal()")
+    with pytest.raises(ValueError, match="cannot honour the config key 'select'"):
+        shipped.config("dsa")
+
+
+@pytest.mark.parametrize(
+    ("select", "cause"),
+    [
+        ("DSA", "unknown select method 'DSA'; did you mean 'dsa'"),
+        (True, "unknown select method True"),
+        ({"count": 8}, "needs a `method`"),
+        ({"method": "dsa", "cuont": 8}, "unknown DSA option 'cuont'; did you mean 'count'"),
+        ({"method": "nsa", "loss_weight": 1}, "unknown NSA option 'loss_weight'"),
+        ({"method": "dsa", "count": 0}, "count must be a positive integer"),
+        ({"method": "nsa", "stride": 1.5}, "stride must be a positive integer"),
+        ({"method": "dsa", "loss": "Dense"}, "did you mean 'dense'"),
+        ({"method": "dsa", "loss_weight": -1}, "loss_weight must be a number, 0 or more"),
+        ("BestBlocks", "BestBlocks needs count"),
+        ({"method": "BestBlocks", "count": "8"}, "count must be of type int"),
+    ],
+    ids=str,
+)
+def test_a_senseless_selection_is_named(select, cause):
+    imports = [SHIPPED[0].with_name("my_selector.py")]
+    with pytest.raises(ValueError, match=cause):
+        load_config({"variant": "causal()", "select": select, "imports": imports})
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)

@@ -8,6 +8,11 @@ import flexattn_zoo as fz
 from flexattn_zoo import sparse
 
 
+@fz.mask
+def own_block(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, size: int) -> Tensor:
+    return q // size == k // size
+
+
 class BestBlocks(sparse.Selector):
     """Each query reads its own block, and those whose mean index key fits it best."""
 
@@ -17,7 +22,7 @@ class BestBlocks(sparse.Selector):
         self.query, self.key = layer.projection(dim), layer.projection(dim)
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Any) -> Any:
-        x, own = x.detach(), fz.chunked(self.block)  # the loss trains the indexer alone
+        x, own = x.detach(), own_block(self.block)  # the loss trains the indexer alone
         keys = sparse.pool(call.cached(self.key(x)), self.block, **call.where)
         chosen = sparse.top_k(self.query(x), keys, call.mask, self.count, always=own, **call.where)
         out, lse = sparse.attention(q, k, v, chosen, call.variant, return_lse=True, **call.options)

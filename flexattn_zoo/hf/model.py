@@ -40,7 +40,9 @@ def with_flex_attention(
     """
     transformers = _transformers()
     settings = load_config(config)
-    settings.refuse("layout", "exchange", "overlap", "compile", host="a transformers model")
+    settings.refuse(
+        "layout", "exchange", "overlap", "compile", "select", host="a transformers model"
+    )
     text_config = _text_config(model, transformers)
     found = {path: m for path, m in model.named_modules() if _uses_interface(m, text_config)}
     if not found:

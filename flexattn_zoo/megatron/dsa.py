@@ -56,7 +56,6 @@ class FlexDSAttention(SelectingAttention):
                     f"{getattr(config, name)!r}."
                 )
         super().__init__(config=config, **options | {"attention_dropout": 0.0})
-        self._start()
         self.selects, self.reads_at_most = True, config.dsa_indexer_topk
         self.indexer = build_module(indexer, config=config, pg_collection=options["pg_collection"])
         # Rotating both index queries and keys changes no score; it serves FP8 kernels.

@@ -99,8 +99,7 @@ class HandsOver:
     def __init__(self: Any, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         if getattr(core := self.core_attention, "selects", False):
-            # Megatron's recomputation knows nothing of the hidden states, so the core does its own.
-            core.recomputes, self.checkpoint_core_attention = self.checkpoint_core_attention, False
+            core.join(self)
 
     def get_query_key_value_tensors(
         self: Any, hidden_states: Tensor, *args: Any, **options: Any

@@ -30,16 +30,18 @@ class SelectingAttention(FlexCoreAttention):
         super().__init__(*args, **options)
         self.selection = self.attention_config.selection_for(self.layer_number - 1)
         self.selects = self.selection is not None
-        if self.selects:
-            self._add_selector()
-            self._start()
 
-    def _start(self) -> None:
+    def join(self, attention: Any) -> None:
+        """Called by the finished attention module around this core."""
         settings.refuse_with_selection(self.config, self.exchange, self.node_groups)
         losses.follow_schedules()
+        # Megatron's recomputation of the core knows nothing of the hidden states.
+        self.recomputes = attention.checkpoint_core_attention
+        attention.checkpoint_core_attention = False
+        if self.selection:
+            self._add_selector(attention.config)  # the core's own copy may have more key heads
 
-    def _add_selector(self) -> None:
-        config, ranks = self.config, self.tp_group.size()
+    def _add_selector(self, config: Any) -> None:
         if self.dropout_p:
             raise ValueError(
                 f"`select` has no attention dropout, and Megatron's is {self.dropout_p}. Set "
@@ -49,7 +51,7 @@ class SelectingAttention(FlexCoreAttention):
         device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
         self.selector = settings.selector_for(config, self.selection, heads, device)
         self.selector.to(config.params_dtype)
-        self.takes_latent, self.loss_copies = self.selector._takes_latent, ranks
+        self.takes_latent, self.loss_copies = self.selector._takes_latent, self.tp_group.size()
         self.reads_at_most = self.selector.keys_per_query
         for name, part in self.selector.named_modules(prefix="selector"):
             if isinstance(part, Projection) and part.is_split:

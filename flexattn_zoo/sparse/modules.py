@@ -17,6 +17,7 @@ from flexattn_zoo.sparse.pooling import Pooled, mean, pool
 from flexattn_zoo.variants.algebra import Variant
 
 Size = Annotated[int, "positive"]
+Weight = Annotated[float, "not negative"]
 Heads = int | Literal["q", "kv"]
 
 selectors: dict[str, type["Selector"]] = {}
@@ -141,7 +142,7 @@ class DSA(Selector, name="dsa"):
         heads: Size = 64,
         dim: Size = 128,
         loss: Literal["sparse", "dense"] = "sparse",
-        loss_weight: float = 1.0,
+        loss_weight: Weight = 1.0,
     ) -> None:
         super().__init__()
         self.count, self.loss, self.loss_weight = count, loss, loss_weight
@@ -167,7 +168,7 @@ class MiniMax(Selector, name="minimax"):
         count: Size = 16,
         block: Size = 128,
         dim: Size = 128,
-        loss_weight: float = 1.0,
+        loss_weight: Weight = 1.0,
     ) -> None:
         super().__init__()
         layer.require_whole_groups("minimax")
@@ -197,7 +198,7 @@ class QSA(Selector, name="qsa"):
         block: Size = 4,
         heads: Size = 4,
         dim: Size = 128,
-        loss_weight: float = 1.0,
+        loss_weight: Weight = 1.0,
     ) -> None:
         super().__init__()
         self.count, self.block, self.loss_weight = count, block, loss_weight
@@ -279,7 +280,7 @@ class CSA(Selector, name="csa"):
         heads: Size = 64,
         dim: Size = 128,
         loss: Literal["sparse", "dense"] = "sparse",
-        loss_weight: float = 1.0,
+        loss_weight: Weight = 1.0,
     ) -> None:
         super().__init__()
         self.count, self.window, self.loss, self.loss_weight = count, window, loss, loss_weight

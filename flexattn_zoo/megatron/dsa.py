@@ -62,7 +62,7 @@ class FlexDSAttention(SelectingAttention):
         self.indexer.config = copy.copy(config)
         self.indexer.config.dsa_indexer_rotate_activation = False
         for parameter in self.indexer.parameters():  # every rank has all of its gradient
-            parameter.average_gradients_across_tp_domain = True
+            parameter.average_gradients_across_tp_domain, parameter.sequence_parallel = True, False
 
     def _select(  # type: ignore[override]
         self,

@@ -42,6 +42,8 @@ PACK = "--dataloader-inter-document-masking"
 RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 MLA = "--multi-latent-attention --kv-lora-rank 8 --qk-head-dim 8 --qk-pos-emb-head-dim 8"
 MLA += " --v-head-dim 8 --rope-type rope"
+DSA = f"{MLA} --experimental-attention-variant dsa --disable-bias-linear --dsa-indexer-topk 24"
+DSA += " --dsa-indexer-n-heads 2 --dsa-indexer-head-dim 16 --dsa-indexer-loss-coeff 0.1"
 MTP = "--mtp-num-layers 1"
 TWO_LEVELS = "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 2 2"
 RECIPE = "--attention-backend fused --use-distributed-optimizer --overlap-grad-reduce"
@@ -52,6 +54,8 @@ FILES = {
     "causal.yaml": "variant: causal()\nlayout: balanced",
     "landmarks.yaml": f"variant: {WINDOW_AND_LANDMARKS}\nlayout: balanced\n"
     f"imports: [{ROOT / 'variants/my_variant.py'}]",
+    "select.yaml": f"variant: {DOCUMENTS}\nlayout: balanced\n"
+    "select: [{method: dsa, count: 24, heads: 2, dim: 8}, {method: nsa, count: 3, block: 8}]",
     "unknown.yaml": "variant: prefix_lm()\nallow_future: true",
 }
 
@@ -70,6 +74,7 @@ ORACLES = {
     "mtp_start": run(None, f"{MOCK} {MTP} {SAVE} mtp_start --train-iters 1", start=""),
     "mtp": run(None, f"{REAL} {MTP} {RESET} --load mtp_start"),
     "mla": run("causal()", f"{MOCK} {MLA}", start=""),  # stock layers cannot run it on a CPU
+    "select": run("select.yaml", REAL, start=""),
     "skipping": run(None, f"{REAL} {RESET} --iterations-to-skip 2"),
 }
 SAME_AS = {
@@ -88,6 +93,10 @@ SAME_AS = {
     "mtp_tp": ("mtp", run(DOCUMENTS, f"{REAL} {MTP} {TP} 2 --load mtp_start", 2)),
     "own_spec": ("documents", run(DOCUMENTS, f"{REAL} --spec tests.megatron.own_spec spec")),
     "mla_cp": ("mla", run("causal.yaml", f"{MOCK} {MLA} {CP} 2", 2, start="")),
+    "select_tp_cp": (
+        "select",
+        run("select.yaml", f"{REAL} {TP} 2 {CP} 2 --sequence-parallel {RECOMPUTE}", 4, start=""),
+    ),
     "skipping_tp": ("skipping", run(DOCUMENTS, f"{REAL} {TP} 2 --iterations-to-skip 2", 2)),
 }
 if CAN_PACK:
@@ -99,6 +108,7 @@ OTHERS = {
     "changed": run("sliding_window(16)", REAL, start=RESUME),
     "forgotten": run(None, REAL, start=RESUME),
     "example": run(str(ROOT / "variants/my_variant.yaml"), REAL, start=""),
+    "dsa": run(DOCUMENTS, f"{REAL} {DSA}", start=""),
     "unknown": run("unknown.yaml", REAL),
 }
 
@@ -152,6 +162,14 @@ def test_resuming_with_another_variant_is_loud(runs):
     for name, now in [("changed", "sliding_window(16)"), ("forgotten", "stock attention")]:
         said = runs.log(name).partition(alarm)[2][:200]
         assert DOCUMENTS in said and now in said
+
+
+def test_auxiliary_losses_are_logged_in_each_step(runs):
+    one, four, dsa = (
+        [float(x) for x in re.findall(r"\| (?:selector|indexer) loss: (\S+)", runs.log(name))]
+        for name in ("select", "select_tp_cp", "dsa")
+    )
+    assert len(one) == len(dsa) == 3 and four == pytest.approx(one, rel=1e-4)
 
 
 def test_our_example_config_runs(runs):

@@ -79,7 +79,7 @@ def megatrons(bounds, rows=1, **options):
     logged()
     for start, end in itertools.pairwise(bounds):
         count = rows * (end - start)
-        theirs.DSAIndexerLossAutoScaler.set_loss_scale(torch.tensor(float(count)))
+        theirs.DSAIndexerLossAutoScaler.set_loss_scale(torch.tensor([float(count)]))
         with mock.patch(f"{theirs.DSAIndexer.__module__}.rotate_activation", lambda x: x):
             parts.append(model(tokens[:, start:end], None, None))
         (parts[-1] * runs.weights(tokens)[:, start:end]).sum().backward()
@@ -91,7 +91,9 @@ SPARSE, PER_TOKEN = {"dsa_indexer_use_sparse_loss": True}, {"calculate_per_token
 
 
 @on_ranks(1)
-@pytest.mark.parametrize("options", [{}, SPARSE | {"q_lora_rank": None}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, SPARSE | {"q_lora_rank": None, "qk_layernorm": False}], ids=str
+)
 def test_a_layer_equals_megatrons(options):
     (expected, mean), model = (
         megatrons((0, 32), 2, **options),

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import flexattn_zoo as fz
-from tests.megatron import selectors
+from tests.megatron import selectors, variants
 from tests.megatron.remote import Lazy, on_ranks
 from tests.megatron.test_checkpoints import moved
 from tests.megatron.test_parallel import MLA, RECOMPUTE, SP
+from tests.sparse import dense
 
 harness, runs = Lazy("tests.megatron.harness"), Lazy("tests.megatron.runs")
 fzm, distributed = Lazy("flexattn_zoo.megatron"), Lazy("megatron.core.distributed")
@@ -90,6 +91,21 @@ def test_so_do_the_batches_that_megatron_splits(rows, bounds):
     expected, model = defined(names, bounds, rows, **MQA), ours(names, {"cp": 2}, **MQA)
     fzm.selector_loss()
     assert_same(runs.megatron_split(model, tokens, None if rows > 1 else bounds), expected)
+
+
+@on_ranks(4)
+@pytest.mark.parametrize("is_padded", [False, True], ids=["dense mask", "padded documents"])
+def test_choosing_every_key_leaves_the_variant_and_its_parameters(is_padded):
+    tokens, select = harness.make_tokens(1, 32), {**selectors.SELECT["dsa"], "count": 32}
+    inputs = {"mask": ~dense.tril(32)[None, None] | (torch.arange(32) % 5 == 3)}
+    if is_padded:
+        real = (torch.arange(32) % 12 < 9)[None]
+        inputs = {"bounds": [0, 9, 18, 26], "padded": [0, 12, 24, 32], "real": real}
+    plain, selecting = (
+        runs.megatron_split(runs.ours(config, {"tp": 2, "cp": 2}), tokens, **inputs)
+        for config in (variants.EVERYTHING, {"variant": variants.EVERYTHING, "select": select})
+    )
+    runs.assert_same(plain, selecting)
 
 
 @on_ranks(4)

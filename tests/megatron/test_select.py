@@ -101,9 +101,10 @@ def test_choosing_every_key_leaves_the_variant_and_its_parameters(is_padded):
     if is_padded:
         real = (torch.arange(32) % 12 < 9)[None]
         inputs = {"bounds": [0, 9, 18, 26], "padded": [0, 12, 24, 32], "real": real}
+    variant = fz.sliding_window(13) & fz.alibi() & variants.tuned() & fz.sinks()
     plain, selecting = (
         runs.megatron_split(runs.ours(config, {"tp": 2, "cp": 2}), tokens, **inputs)
-        for config in (variants.EVERYTHING, {"variant": variants.EVERYTHING, "select": select})
+        for config in (variant, {"variant": variant, "select": select})
     )
     runs.assert_same(plain, selecting)
 

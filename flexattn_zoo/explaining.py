@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import costs, display, gpus, parallel
-from flexattn_zoo.backends import NAMES, STAGED
+from flexattn_zoo.backends import CUDA_ONLY, NAMES, STAGED
 from flexattn_zoo.backends.kernel import Shape
 from flexattn_zoo.parallel.layouts import LAYOUTS
 from flexattn_zoo.parallel.routes import Piece
@@ -130,7 +130,7 @@ class Explanation:
 
 
 def _answers(name: str, device: Device) -> list[tuple[str, str | None]]:
-    return [pair for pair in device.refusals.items() if name == "cuda" or pair[0] not in STAGED]
+    return [pair for pair in device.refusals.items() if name == "cuda" or pair[0] not in CUDA_ONLY]
 
 
 def _heading(name: str, device: Device) -> str:

@@ -1,13 +1,16 @@
-"""Run flex_attention's real Triton kernels without a GPU, under Triton's interpreter.
+"""Run flex_attention's real Triton kernels and ours without a GPU, under Triton's interpreter.
 
 That checks their logic and our tile tables, not their speed. The patches last for the process, so
-call `flex_device` only in one started by `tests.ranks.launch` with `env=ENVIRONMENT`.
+call `flex_device` and `lists_device` only in one started by `tests.ranks.launch` with
+`env=ENVIRONMENT`.
 """
 
+import dataclasses
 import functools
 import importlib
 import inspect
 import os
+import types
 import warnings
 
 import numpy as np
@@ -39,6 +42,55 @@ def flex_device():
     return "cpu"
 
 
+@functools.cache
+def lists_device():
+    """The device on which `backend="lists"` now runs. Unlike flex, it needs no Inductor."""
+    if torch.cuda.is_available():
+        return "cuda"
+    _let_interpreted_scalars_index()
+    _interpret_libdevice()
+    _interpret_bfloat16()
+    _spare_the_interpreter_its_repeated_work()
+    np.seterr(all="ignore")  # a GPU makes NaN and infinity in silence
+    return "cpu"
+
+
+def _interpret_bfloat16():
+    """The interpreter would multiply its bits as integers, and round it toward zero."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, cast = InterpreterBuilder.create_dot, InterpreterBuilder.cast_impl
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast_impl(self, x, to):
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(x), to)
+        rounded = torch.from_numpy(np.array(x.data)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = cast_impl
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
+        self, widened(a), widened(b), *rest
+    )
+
+
+def _spare_the_interpreter_its_repeated_work():
+    """It would patch the whole language in each call of a function, and check each sum's range."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    patch_lang, builder = interpreter._patch_lang, interpreter.interpreter_builder
+    both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    interpreter._patch_lang = lambda _: patch_lang(both)
+    interpreter.InterpretedFunction.__call__ = lambda self, *x, **y: self.rewrite()(*x, **y)
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 def _send_cpu_tensors_to_the_triton_template():
     importlib.import_module("torch._inductor.lowering")
     module = importlib.import_module("torch._inductor.kernel.flex.flex_attention")
@@ -51,6 +103,7 @@ def _send_cpu_tensors_to_the_triton_template():
     importlib.import_module("torch._inductor.kernel.flex.flex_decoding").get_split_k = lambda *_: 3
 
 
+@functools.cache
 def _let_interpreted_scalars_index():
     """Recent NumPy refuses int() of a one-element array, which the interpreter's loops rely on."""
     from triton.runtime import interpreter
@@ -94,7 +147,7 @@ def _take_maxima_in_numpy():
 def _interpret_libdevice():
     """The interpreter leaves out the GPU's maths library, whose functions then return None."""
     import triton.language as tl
-    from torch._inductor.runtime.triton_helpers import libdevice
+    from triton.language.extra import libdevice
     from triton.runtime.interpreter import TensorHandle
 
     def interpreted(function, x, *more):

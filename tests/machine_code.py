@@ -1,4 +1,4 @@
-"""Build flex's Triton kernels as Inductor would for a GPU, with none present, and read them.
+"""Build flex's Triton kernels and ours as for a GPU, with none present, and read them.
 
 Nothing runs, and the counts are static. The patches last for the process, so call `building` only
 in one started by `tests.ranks.launch`.
@@ -15,8 +15,11 @@ from unittest import mock
 import torch
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends import flex
+from flexattn_zoo.backends import flex, lists
+from flexattn_zoo.backends.lists import launching
 from tests.interpreter import flex_device
+
+RESULTS = {"forward": {"out", "lse"}, "score": {"scores"}, "pick": {"indices"}}
 
 
 class Built(NamedTuple):
@@ -58,6 +61,37 @@ def _read(binary):
         "LDGSTS" in sass,
         "UTMALDG" in sass,
     )
+
+
+@contextlib.contextmanager
+def building_lists(capability, keep=_read):
+    """What `keep` makes of each kernel that backend `lists` would compile, by its name.
+
+    Triton's own launcher decides what is a new kernel. Results are zeros.
+    """
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    built, target = [], GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
+    absent = mock.Mock(get_current_device=lambda: capability, get_current_target=lambda: target)
+
+    def build(kernel, grid, values, options):
+        given = dict(zip(kernel.arg_names, values, strict=True))
+        for name in given.keys() & RESULTS.get(kernel.__name__, set()):
+            given[name].zero_()
+        known = kernel.device_caches[capability][0]
+        before = len(known)
+        binary = kernel.warmup(*values, grid=grid, **options)
+        if len(known) > before:
+            built.append((kernel.__name__, keep(binary)))
+
+    with (
+        mock.patch.object(type(driver), "active", absent),
+        mock.patch.object(launching, "run", build),
+        mock.patch.object(lists, "_absence", lambda _: None),
+        mock.patch.object(lists.tiles, "capability", lambda _: capability),
+    ):
+        yield built
 
 
 @functools.cache

@@ -5,7 +5,8 @@ from __future__ import annotations
 VENDORS = ("fa2", "fa3", "fa4", "cudnn")
 FLEXES = ("flex", "flex_flash")
 STAGED = (*VENDORS, "flex_flash")  # on many ranks, `auto` asks these for each stage
-NAMES = (*FLEXES, "tiled", "sdpa", "te", "reference", *VENDORS)
+NAMES = (*FLEXES, "tiled", "sdpa", "te", "reference", *VENDORS, "lists")
+CUDA_ONLY = (*STAGED, "lists")
 
 __all__ = ["NAMES", "last_used"]
 

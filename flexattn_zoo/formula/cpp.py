@@ -83,9 +83,9 @@ Ranges = Callable[[Expr], Mapping[Expr, tuple[float, float]]]
 
 def lowered(root: Expr, ranges: Ranges) -> Expr:
     """`root` as `Loops` takes it, if C++ is sure to give torch's values within `ranges`."""
-    root = rewrite(root, _of_one_dtype)
+    root = rewrite(root, of_one_dtype)
     _require_certainty(root, ranges)
-    return rewrite(with_varying_numbers_as_inputs(root), _with_offsets)
+    return rewrite(with_varying_numbers_as_inputs(root), with_offsets)
 
 
 def _require_certainty(root: Expr, ranges: Ranges) -> None:
@@ -110,7 +110,7 @@ def _require_certainty(root: Expr, ranges: Ranges) -> None:
                 raise Unsupported(f"{n.op} outside its safe range")
 
 
-def _of_one_dtype(old: Expr, new: Expr) -> Expr:
+def of_one_dtype(old: Expr, new: Expr) -> Expr:
     if new.op not in (*_ROUGH, "reciprocal"):
         return new
     args = [cast(a.static if a.op == "literal" else a, new.dtype) for a in new.args]
@@ -119,7 +119,7 @@ def _of_one_dtype(old: Expr, new: Expr) -> Expr:
     return node(new.op, args, new.static, new.dtype)
 
 
-def _with_offsets(old: Expr, new: Expr) -> Expr:
+def with_offsets(old: Expr, new: Expr) -> Expr:
     """One flat index. Planning keeps it in range; the clamp is for a table rewritten since."""
     if new.op != "lookup":
         return new

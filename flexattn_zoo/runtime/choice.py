@@ -14,8 +14,9 @@ import torch
 from flexattn_zoo.backends import FLEXES, NAMES, STAGED, VENDORS
 from flexattn_zoo.backends.kernel import Shape
 from flexattn_zoo.backends.vendor.packing import all_calls
+from flexattn_zoo.planning.lists import Ranking
 from flexattn_zoo.planning.program import Program
-from flexattn_zoo.runtime import fallback, races, trial
+from flexattn_zoo.runtime import fallback, races, trial, trial_of_lists
 from flexattn_zoo.variants.registry import suggestion
 
 _said: set[str] = set()
@@ -42,6 +43,9 @@ def preferences(program: Program, shape: Shape) -> tuple[str, ...]:
         is_contest = not backend("sdpa").refusal(program, shape)  # asking builds the C++ kernel
         is_ours = is_contest and backend("tiled").beats_sdpa(program, shape)
         return ("tiled", "sdpa") if is_ours else ("sdpa", "tiled")
+    if program.lists:  # no other fused kernel takes them
+        is_inverted = backend("lists").is_better_inverted(program.lists, shape)
+        return ("flex", "lists") if is_inverted else ("lists", "flex")
     order = ["fa3", "fa4", "sdpa", "cudnn", "fa2", "flex_flash", "flex"]
     if shape.return_lse or program.needs_lse:  # the kernel that torch picks may be a slow one
         order.remove("sdpa")
@@ -67,6 +71,8 @@ def objection(name: str, program: Program, shape: Shape, is_auto: bool = True) -
 
 def reason_against(name: str, program: Program, shape: Shape, is_auto: bool = True) -> str | None:
     reason = objection(name, program, shape, is_auto)
+    if name == "lists":
+        return reason or trial_of_lists.failure(program, shape)
     has_trial = shape.is_cuda and not shape.gpu and name in (*VENDORS, "sdpa", *FLEXES)
     return reason or (trial.failure(name, backend(name), program, shape) if has_trial else None)
 
@@ -77,9 +83,23 @@ def for_part(program: Program, shape: Shape) -> str:
     return next((n for n in faster if not reason_against(n, program, shape)), "flex")
 
 
-def for_scores(program: Program, shape: Shape) -> Any:
-    """The backend that ranks keys, and that scores the listed ones."""
-    return backend("tiled")
+def reason_against_scores(program: Program, shape: Shape, ranking: Ranking | None) -> str | None:
+    reason = backend("lists").scores_refusal(program, shape, ranking)
+    return reason or trial_of_lists.scores_failure(program, shape, ranking)
+
+
+def for_scores(program: Program, shape: Shape, ranking: Ranking | None = None) -> Any:
+    """The backend that chooses keys by `ranking`, or without one that scores the listed keys."""
+    is_fused = shape.is_cuda and shape.dtype != torch.float64
+    if shape.backend in ("tiled", "reference") or not (is_fused or shape.backend == "lists"):
+        return backend("tiled")
+    reason = "it has no float64 kernel" if shape.dtype == torch.float64 else None
+    if reason := reason or reason_against_scores(program, shape, ranking):
+        raise ValueError(
+            f"backend 'lists' cannot score these keys: {reason}. backend='tiled' runs every "
+            "variant, unfused"
+        )
+    return backend("lists")
 
 
 def _say_once(message: str) -> None:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flexattn_zoo.backends import tiled
 from flexattn_zoo.backends.kernel import Shape
 from flexattn_zoo.backends.windows import Windows, mean
 from flexattn_zoo.formula.expr import B, K, Q, apply, per_index
@@ -17,6 +16,7 @@ from flexattn_zoo.planning.blocks import constant
 from flexattn_zoo.planning.lists import Lists, Ranking
 from flexattn_zoo.planning.mask import planned
 from flexattn_zoo.planning.program import Program
+from flexattn_zoo.runtime import choice
 
 
 def choosing(lists: Lists, shape: Shape) -> Lists:
@@ -29,7 +29,10 @@ def choosing(lists: Lists, shape: Shape) -> Lists:
     gating = shape._replace(kv_len=blocks.count, dtype=torch.float64, scale=1.0, dropout_p=0.0)
     earlier = planned((first <= K) & (own > K), gating.pairs)
     ranking = Ranking(lists.count, shape.heads, always=planned(apply("eq", K, own), gating.pairs))
-    selection = tiled.selection(Program(earlier), gating, ranking)
+    asked = Program(earlier), gating, ranking
+    is_fused = shape.is_cuda and shape.backend not in ("tiled", "reference")
+    is_fused = (is_fused or shape.backend == "lists") and not choice.reason_against_scores(*asked)
+    selection = choice.backend("lists" if is_fused else "tiled").selection(*asked)
 
     def choose(q: Tensor, k: Tensor, slots: Slots) -> Tensor:
         return selection.choose(q, mean(*windows(k), dtype=torch.float32), slots)

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,15 +32,31 @@ _verdicts: dict[tuple[Any, ...], str | None] = {}
 
 
 def failure(name: str, backend: Any, program: Program, shape: Shape) -> str | None:
-    """Why that backend is left out here. A pass is kept on disk, and a failure is tried again."""
-    kind = name, shape.device, shape.dtype, shape.head_dim, shape.v_head_dim, shape.needs_grad
+    """Why that backend is left out here."""
     is_capped = name in VENDORS and program.score is not None  # a build may leave that out
-    kind += (is_capped, shape.heads > shape.kv_heads, *_lengths(name, shape))  # type: ignore[assignment]
+    form = is_capped, shape.heads > shape.kv_heads, *_lengths(name, shape)
+    faults = _faults(backend, shape._replace(backend=name), is_capped)
+    return judged(name, backend, shape, form, faults)
+
+
+def judged(
+    name: str, backend: Any, shape: Shape, form: tuple[Any, ...], faults: Iterator[str | None]
+) -> str | None:
+    """The first of `faults`, once for each `form`. Only a pass is kept on disk."""
+    kind = (
+        name,
+        shape.device,
+        shape.dtype,
+        shape.head_dim,
+        shape.v_head_dim,
+        shape.needs_grad,
+        *form,
+    )
     if kind not in _verdicts:
         version = backend.version() if hasattr(backend, "version") else installed("triton")
         gpu = torch.cuda.get_device_name(shape.device)
         text = repr((name, version, gpu, torch.__version__, installed("flexattn-zoo"), *kind[2:]))
-        _verdicts[kind] = _verdict(backend, shape._replace(backend=name), is_capped, text)
+        _verdicts[kind] = _verdict(faults, text)
         if _verdicts[kind]:
             warnings.warn(f"backend {name!r} is left out: {_verdicts[kind]}", stacklevel=1)
     return _verdicts[kind]
@@ -54,7 +70,7 @@ def _lengths(name: str, shape: Shape) -> tuple[int, int]:
     return 1 if shape.q_len < TILE and not shape.needs_grad else keys, keys
 
 
-def _verdict(backend: Any, shape: Shape, is_capped: bool, kind: str) -> str | None:
+def _verdict(faults: Iterator[str | None], kind: str) -> str | None:
     marker = None
     with contextlib.suppress(OSError, RuntimeError):  # there may be no home folder
         marker = cache_folder() / "trials" / hashlib.sha256(kind.encode()).hexdigest()[:32]
@@ -62,7 +78,7 @@ def _verdict(backend: Any, shape: Shape, is_capped: bool, kind: str) -> str | No
             return None
     try:
         with _torch.own_autograd(), _torch.outside_transforms():
-            reason = next(filter(None, _faults(backend, shape, is_capped)), None)
+            reason = next(filter(None, faults), None)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a library may raise anything
@@ -104,16 +120,20 @@ def _faults(backend: Any, shape: Shape, is_capped: bool) -> Iterator[str | None]
         if not backend.refusal(program, shape):
             keys = torch.arange(kv_len, device="cpu")
             visible = (keys >= lo[:, None]) & (keys < hi[:, None])
-            fault = _fault(backend.prepare(program, shape), shape, visible, is_capped)
+            fault = attention_fault(backend.prepare(program, shape), shape, visible, is_capped)
             yield fault and f"{fault} on {what}"
 
 
-def _fault(kernel: Any, shape: Shape, visible: Tensor, is_capped: bool) -> str | None:
+def attention_fault(
+    kernel: Any, shape: Shape, visible: Tensor, is_capped: bool = False, is_latent: bool = False
+) -> str | None:
+    """If `is_latent`, V is a view of K."""
     generator = torch.Generator().manual_seed(0)
     q, k, v, grad_out = (
         torch.randn(2, *sizes, generator=generator, device="cpu").to(shape.dtype)
         for sizes in shape.sizes
     )
+    v = k[..., : v.shape[3]] if is_latent else v
     exact = [x.double().requires_grad_() for x in (q, k, v)]
     keys, values = (x.repeat_interleave(shape.heads // shape.kv_heads, 1) for x in exact[1:])
     scores = exact[0] @ keys.mT * shape.scale
@@ -123,14 +143,20 @@ def _fault(kernel: Any, shape: Shape, visible: Tensor, is_capped: bool) -> str |
     wanted = [out, total.log(), *torch.autograd.grad(out, exact, grad_out.double())]
     with torch.no_grad():
         q, k, v, grad_out = (x.to(shape.device) for x in (q, k, v, grad_out))
+        v = k[..., : v.shape[3]] if is_latent else v
         got = [*kernel.forward(q, k, v, slots := Slots(shape.device))[:2]]
         if shape.needs_grad:
             got += kernel.backward(q, k, v, slots, Saved(got[0], got[1], grad_out, None))[:3]
-        share = max(ROUNDINGS * torch.finfo(shape.dtype).eps, LEAST_TOLERANCE)
-        for name, x, y in zip(
-            ("output", "log-sum-exp", "dq", "dk", "dv"), got, wanted, strict=False
-        ):
-            x, y = (t.cpu().double().masked_fill(t.cpu() == -math.inf, -1) for t in (x, y))
-            if not (error := (x - y).abs().max() / y.abs().max()) <= share:
-                return f"its {name} was off by {error:.1%}"
+    return mismatch(("output", "log-sum-exp", "dq", "dk", "dv"), got, wanted, shape.dtype)
+
+
+@torch.no_grad()
+def mismatch(
+    names: Sequence[str], got: Sequence[Tensor], wanted: Sequence[Tensor], dtype: torch.dtype
+) -> str | None:
+    share = max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_TOLERANCE)
+    for name, x, y in zip(names, got, wanted, strict=False):
+        x, y = (t.cpu().double().masked_fill(t.cpu() == -math.inf, -1) for t in (x, y))
+        if not (error := (x - y).abs().max() / y.abs().max()) <= share:
+            return f"its {name} was off by {error:.1%}"
     return None

@@ -33,7 +33,7 @@ MOST_TAPS = 1024
 
 
 def _selection(program: Program, shape: Shape, ranking: Ranking) -> Selection:
-    return choice.for_scores(program, shape).selection(program, shape, ranking)
+    return choice.for_scores(program, shape, ranking).selection(program, shape, ranking)
 
 
 def _scores(program: Program, shape: Shape, lists: Lists) -> Kernel:

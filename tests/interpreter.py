@@ -80,13 +80,14 @@ def _interpret_bfloat16():
 
 
 def _spare_the_interpreter_its_repeated_work():
-    """It would patch the whole language in each call of a function, and check each sum's range."""
+    """It would patch the whole language in each call, and check the range of each sum."""
     import triton.language as tl
     from triton.runtime import interpreter
 
     patch_lang, builder = interpreter._patch_lang, interpreter.interpreter_builder
     both = types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
-    interpreter._patch_lang = lambda _: patch_lang(both)
+    patch_lang(both)  # for good
+    interpreter._patch_lang = lambda _: types.SimpleNamespace(restore=lambda: None)
     interpreter.InterpretedFunction.__call__ = lambda self, *x, **y: self.rewrite()(*x, **y)
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
@@ -144,6 +145,7 @@ def _take_maxima_in_numpy():
     ReduceOps.apply_impl = apply_impl
 
 
+@functools.cache
 def _interpret_libdevice():
     """The interpreter leaves out the GPU's maths library, whose functions then return None."""
     import triton.language as tl

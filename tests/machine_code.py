@@ -65,28 +65,33 @@ def _read(binary):
 
 @contextlib.contextmanager
 def building_lists(capability, keep=_read):
-    """What `keep` makes of each kernel that backend `lists` would compile, by its name.
+    """The name of each kernel that backend `lists` would compile, and what `keep` makes of it.
 
-    Triton's own launcher decides what is a new kernel. Results are zeros.
+    Triton's own launcher decides what is a new kernel. With no `keep`, none is really compiled.
+    Results are zeros. Unlike `building`, this leaves no patch behind.
     """
+    import triton
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
 
     built, target = [], GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
-    absent = mock.Mock(get_current_device=lambda: capability, get_current_target=lambda: target)
+    absent = mock.Mock(get_current_device=lambda: target, get_current_target=lambda: target)
+    keys = set()
+
+    def note(key, fn, **_):
+        keys.add((fn.name, key))
+        return keep is None
 
     def build(kernel, grid, values, options):
-        given = dict(zip(kernel.arg_names, values, strict=True))
-        for name in given.keys() & RESULTS.get(kernel.__name__, set()):
+        given, before = dict(zip(kernel.arg_names, values, strict=True)), len(keys)
+        for name in RESULTS.get(kernel.__name__, ()):
             given[name].zero_()
-        known = kernel.device_caches[capability][0]
-        before = len(known)
         binary = kernel.warmup(*values, grid=grid, **options)
-        if len(known) > before:
-            built.append((kernel.__name__, keep(binary)))
+        if len(keys) > before:
+            built.append((kernel.__name__, keep and keep(binary)))
 
     with (
-        mock.patch.object(type(driver), "active", absent),
+        mock.patch.object(type(triton.runtime.driver), "active", absent),
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
         mock.patch.object(launching, "run", build),
         mock.patch.object(lists, "_absence", lambda _: None),
         mock.patch.object(lists.tiles, "capability", lambda _: capability),

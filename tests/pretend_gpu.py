@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flexattn_zoo import _torch
+from flexattn_zoo.backends.lists import launching
 from tests import interpreter, pretend_kernels, pretend_vendors, ranks
 from tests.pretend_counts import note
 
@@ -54,6 +55,7 @@ def install():
     _pretend_to_pin()
     _register_operators()
     _take_over_compiled_functions()
+    _interpret_our_triton_kernels()
     pretend_kernels.make_eager_flex_follow_its_tables()
     return torch.device(NAME, 0)
 
@@ -295,6 +297,18 @@ def _take_over_compiled_functions():
         return device.type == NAME or _state.in_compiled or has_triton(device)
 
     _torch.compile_apart, _torch.has_triton = compile_for_both, has_triton_there
+
+
+def _interpret_our_triton_kernels():
+    def run_on_host(kernel, grid, values, options):
+        if not all(map(_is_on_device, _tensors(values))):
+            raise ValueError(f"a tensor of the kernel {kernel.__name__} is on the host")
+        note("launches", kernel.__name__)
+        interpreter.lists_device()
+        with _disable_current_modes():
+            run(kernel, grid, tree_map_only(torch.Tensor, _Aliases().on_host, values), options)
+
+    run, launching.run = launching.run, run_on_host
 
 
 def as_one_launch(function, compiled):

@@ -83,6 +83,11 @@ def for_part(program: Program, shape: Shape) -> str:
     return next((n for n in faster if not reason_against(n, program, shape)), "flex")
 
 
+def wants_fused_scores(shape: Shape) -> bool:
+    is_default = shape.is_cuda and shape.dtype != torch.float64
+    return shape.backend == "lists" or (is_default and shape.backend not in ("tiled", "reference"))
+
+
 def reason_against_scores(program: Program, shape: Shape, ranking: Ranking | None) -> str | None:
     reason = backend("lists").scores_refusal(program, shape, ranking)
     return reason or trial_of_lists.scores_failure(program, shape, ranking)
@@ -90,11 +95,9 @@ def reason_against_scores(program: Program, shape: Shape, ranking: Ranking | Non
 
 def for_scores(program: Program, shape: Shape, ranking: Ranking | None = None) -> Any:
     """The backend that chooses keys by `ranking`, or without one that scores the listed keys."""
-    is_fused = shape.is_cuda and shape.dtype != torch.float64
-    if shape.backend in ("tiled", "reference") or not (is_fused or shape.backend == "lists"):
+    if not wants_fused_scores(shape):
         return backend("tiled")
-    reason = "it has no float64 kernel" if shape.dtype == torch.float64 else None
-    if reason := reason or reason_against_scores(program, shape, ranking):
+    if reason := reason_against_scores(program, shape, ranking):
         raise ValueError(
             f"backend 'lists' cannot score these keys: {reason}. backend='tiled' runs every "
             "variant, unfused"

@@ -25,14 +25,15 @@ def choosing(lists: Lists, shape: Shape) -> Lists:
     blocks, windows = lists.blocks, Windows.of(lists.blocks.windows())
     first = np.take_along_axis(blocks.first, lists.own, 1)
     first, own = (per_index(constant(x), B, Q) for x in (first, lists.own))
-    # Products in float64 make the float32 gates, and so the ties, the same on every device.
-    gating = shape._replace(kv_len=blocks.count, dtype=torch.float64, scale=1.0, dropout_p=0.0)
+    gating = shape._replace(kv_len=blocks.count, dtype=torch.float32, scale=1.0, dropout_p=0.0)
     earlier = planned((first <= K) & (own > K), gating.pairs)
     ranking = Ranking(lists.count, shape.heads, always=planned(apply("eq", K, own), gating.pairs))
     asked = Program(earlier), gating, ranking
-    is_fused = shape.is_cuda and shape.backend not in ("tiled", "reference")
-    is_fused = (is_fused or shape.backend == "lists") and not choice.reason_against_scores(*asked)
-    selection = choice.backend("lists" if is_fused else "tiled").selection(*asked)
+    if choice.wants_fused_scores(shape) and not choice.reason_against_scores(*asked):
+        selection = choice.backend("lists").selection(*asked)
+    else:  # float64 products make the float32 gates independent of the order of their sums
+        exact = gating._replace(dtype=torch.float64)
+        selection = choice.backend("tiled").selection(Program(earlier), exact, ranking)
 
     def choose(q: Tensor, k: Tensor, slots: Slots) -> Tensor:
         return selection.choose(q, mean(*windows(k), dtype=torch.float32), slots)

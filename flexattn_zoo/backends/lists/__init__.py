@@ -7,9 +7,9 @@ import os
 import torch
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.kernel import Shape, compute_dtype, installed
+from flexattn_zoo.backends.kernel import Shape, installed
 from flexattn_zoo.backends.lists import tiles
-from flexattn_zoo.backends.lists.formulas import Formulas, lowered
+from flexattn_zoo.backends.lists.formulas import Formulas, lowered, lowered_score
 from flexattn_zoo.backends.lists.passes import Attention, Scores, sharing
 from flexattn_zoo.backends.lists.selecting import Strips
 from flexattn_zoo.formula.expr import TRUE
@@ -27,13 +27,11 @@ prepare, scores, selection = Attention, Scores, Strips
 def refusal(program: Program, shape: Shape) -> str | None:
     if program.lists is None:
         return "it reads only lists of chosen keys, as from fz.sparse.top_k or moba"
-    if shape.dtype == torch.float64:
-        return "it has no float64 kernel"
     return _obstacle(program, shape, ["forward", "backward"][: 1 + shape.needs_grad])
 
 
 def scores_refusal(program: Program, shape: Shape, ranking: Ranking | None) -> str | None:
-    """For `scores`, or given a ranking for `selection`, which also takes moba's float64 gates."""
+    """For `scores`, or given a ranking for `selection`."""
     works = ["score", "score backward"][: 1 + (shape.needs_grad and not ranking)]
     return _obstacle(program, shape, works, ranking and ranking.always)
 
@@ -55,13 +53,14 @@ def _obstacle(
 ) -> str | None:
     if reason := _absence(shape):
         return reason
+    if shape.dtype == torch.float64:
+        return "it has no float64 kernel"
     if not all(tiles.fitting(shape, work, tiles.LEAST) for work in works):
         return f"heads of {shape.head_dim} in {shape.dtype} do not fit this GPU's shared memory"
-    dtype = compute_dtype(shape.dtype)
     try:
         mask = lowered(program.mask.expr & (always.expr if always else TRUE), shape.pairs)
-        score = program.score and lowered(program.score, shape.pairs, dtype)
-        Formulas(mask, score, None, program.learned if works[1:] else None, dtype)
+        score = lowered_score(program, shape.pairs)
+        Formulas(mask, score, None, program.learned if works[1:] else None)
     except Unsupported as error:
         what = "or its derivative " * bool(works[1:])
         return f"it cannot write `{error}` {what}in Triton; look its values up in a table"

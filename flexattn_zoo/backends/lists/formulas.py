@@ -29,6 +29,7 @@ from flexattn_zoo.formula.operators import Unsupported
 from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.formula.varying import with_varying_numbers_as_inputs
 from flexattn_zoo.planning.mask import in_int32
+from flexattn_zoo.planning.program import Program
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 TYPES = {t: f"tl.{str(t)[6:]}" for t in (*_SIGNED, torch.uint8, torch.float32, torch.float64)}
@@ -78,9 +79,14 @@ _FLOAT = _ANY | {
 _PER_ROW = frozenset("bhq")
 
 
-def lowered(root: Expr, pairs: Sequence[int], dtype: torch.dtype = torch.float32) -> Expr:
-    root = rewrite(in_int32(with_dtype(root, torch.float64, dtype), pairs), of_one_dtype)
+def lowered(root: Expr, pairs: Sequence[int]) -> Expr:
+    root = rewrite(in_int32(root, pairs), of_one_dtype)
     return rewrite(with_varying_numbers_as_inputs(root), with_offsets)
+
+
+def lowered_score(program: Program, pairs: Sequence[int]) -> Expr | None:
+    """In float32. A mask keeps its doubles, so that it shows what the planner saw."""
+    return program.score and lowered(with_dtype(program.score, torch.float64, torch.float32), pairs)
 
 
 class Formulas:
@@ -97,8 +103,8 @@ class Formulas:
         score: Expr | None = None,
         keep: Expr | None = None,
         learned: Collection[Table] | None = None,
-        dtype: torch.dtype = torch.float32,
     ) -> None:
+        dtype = torch.float32
         plain = variable(SCORE.static, dtype)
         score, keep = cast(score or plain, dtype), keep or TRUE
         lookups = [

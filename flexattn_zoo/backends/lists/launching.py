@@ -49,7 +49,7 @@ def of_heads(shape: Shape, groups: int, attends: bool) -> Arguments:
         **{"PER_KEY": shape.heads // shape.kv_heads, "PER_LIST": shape.heads // groups},
         **{"SIZE": shape.head_dim, "FRONT": front, "BACK": back},
         **{"V_SIZE": v_size, "V_PADDED": tiles.padded(v_size)},
-        **{"ALIGN": math.gcd(shape.head_dim, v_size, 8), "DOUBLE": shape.dtype == torch.float64},
+        "ALIGN": math.gcd(shape.head_dim, v_size, 8),
         **{"q_len": shape.q_len, "kv_len": shape.kv_len, "scale": float(shape.scale)},
     }
 
@@ -89,15 +89,18 @@ def launch(name: str, grid: tuple[int, ...], arguments: Mapping[str, Any]) -> No
     module, function = name.split(".")
     kernel = _kernels(module)[function]
     values = [arguments[name] for name in kernel.arg_names]
-    options = {name: arguments[name] for name in ("num_warps", "num_stages")}
-    from triton.errors import TritonError
+    # Without fused multiply-adds, formulas round as in torch, and sums alike in every lane.
+    options = {"num_warps": arguments["num_warps"], "enable_fp_fusion": False}
+    from triton import OutOfResources, TritonError
 
     try:
-        # Without fused multiply-adds, formulas round as in torch and sums alike in every lane.
-        run(kernel, grid, values, options | {"enable_fp_fusion": False})
-    except TritonError as error:
+        try:
+            run(kernel, grid, values, options | {"num_stages": arguments["num_stages"]})
+        except OutOfResources:  # a formula's own loads were given buffers too
+            run(kernel, grid, values, options | {"num_stages": 1})
+    except (TritonError, RuntimeError) as error:
         raise KernelFailure(
-            f"backend 'lists' could not build its kernel {function!r}: {error}. "
+            f"backend 'lists' could not run its kernel {function!r}: {error}. "
             "backend='tiled' runs every variant, unfused"
         ) from error
 

@@ -17,7 +17,7 @@ from flexattn_zoo.backends.kernel import (
     require_recoverable_weights,
 )
 from flexattn_zoo.backends.lists import launching, sums, tiles
-from flexattn_zoo.backends.lists.formulas import Formulas, lowered
+from flexattn_zoo.backends.lists.formulas import Formulas, lowered, lowered_score
 from flexattn_zoo.backends.lists.launching import Arguments
 from flexattn_zoo.formula.tables import Slots, Table
 from flexattn_zoo.planning.blocks import Blocks, constant
@@ -33,7 +33,7 @@ def sharing(lists: Lists) -> float:
     """How many queries in a row have one list, in the mean."""
     if lists.rows is None:
         return 1.0
-    return lists.rows.size / (np.count_nonzero(np.diff(lists.rows)) + len(lists.rows))
+    return lists.rows.size / (int(np.count_nonzero(np.diff(lists.rows))) + len(lists.rows))
 
 
 def _runs(rows: np.ndarray, batch: int, most: int) -> Table:
@@ -119,9 +119,8 @@ class _Listed(Kernel):
         if program.is_scattered and not self.blocks:  # with other documents it would have some
             self.blocks = Blocks.of(shape.kv_len, None, 1)
         self.mask = lowered(program.mask.expr, shape.pairs)
-        self.score, self.keep = (
-            e and lowered(e, shape.pairs) for e in (program.score, program.keep)
-        )
+        self.score = lowered_score(program, shape.pairs)
+        self.keep = program.keep and lowered(program.keep, shape.pairs)
         work = "forward" if self.attends else "score"
         self._forward = _Pass(self, work, Formulas(self.mask, self.score, self.keep))
         self.sums = sums.Exact() if shape.is_deterministic else sums.Atomic()

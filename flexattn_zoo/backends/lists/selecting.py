@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flexattn_zoo.backends.kernel import Selection, Shape, compute_dtype
+from flexattn_zoo.backends.kernel import Selection, Shape
 from flexattn_zoo.backends.lists import launching, tiles
-from flexattn_zoo.backends.lists.formulas import Formulas, lowered
+from flexattn_zoo.backends.lists.formulas import Formulas, lowered, lowered_score
 from flexattn_zoo.backends.lists.passes import SEGMENT
 from flexattn_zoo.formula.expr import TRUE
 from flexattn_zoo.formula.tables import Slots
@@ -19,6 +19,7 @@ from flexattn_zoo.planning.tiles import TILE
 
 SCRATCH = 1 << 26  # scores in a strip, unless one tile of queries has more
 UNIT = 16  # of a row's length there
+MOST_QUERIES = 64  # that one program scores
 RANKED_QUERIES, RANKED_KEYS, MOST_MEMBERS = 16, 128, 32
 # A list of single keys has many candidates. Otherwise there are few, and many lists.
 ONE_LONG_ROW = {"QUERIES": 1, "CANDIDATES": 4096, "num_warps": 8, "num_stages": 1}
@@ -42,12 +43,13 @@ def _reach(program: Program, shape: Shape, ranking: Ranking) -> np.ndarray:
 
 
 class Strips(Selection):
+    """Products are in k's dtype, which for moba's means is wider than q's."""
+
     def __init__(self, program: Program, shape: Shape, ranking: Ranking) -> None:
-        self.shape, self.ranking, dtype = shape, ranking, compute_dtype(shape.dtype)
+        self.shape, self.ranking = shape, ranking
         (count, groups, blocks, taps, always), scored = ranking, ranking.scored
         mask = lowered(program.mask.expr, shape.pairs)
-        score = program.score and lowered(program.score, shape.pairs, dtype)
-        self.formulas = Formulas(mask, score, dtype=dtype)
+        self.formulas = Formulas(mask, lowered_score(program, shape.pairs))
         self.always = Formulas(lowered(always.expr, shape.pairs) if always else TRUE)
 
         reach = _reach(program, shape, ranking)
@@ -63,9 +65,10 @@ class Strips(Selection):
         row_stride, order_stride = map(int, self.lengths.max(0))
         row_scores = shape.batch * groups * row_stride * UNIT
         self.strip = min(max(SCRATCH // row_scores // TILE, 1) * TILE, shape.q_len)
-        per_list, tile = shape.heads // groups, tiles.fitting(shape, "score", TILE)
+        per_list, heads = shape.heads // groups, tiles.padded(tiles.team(shape, groups), 1)
+        tile = tiles.fitting(shape, "score", MOST_QUERIES * heads)
         assert tile is not None
-        self.scoring = launching.of_tile(tile, tiles.padded(tiles.team(shape, groups), 1))
+        self.scoring = launching.of_tile(tile, heads)
         members = min(tiles.padded(scored.size if scored else 1, 1), MOST_MEMBERS)
         self.ranks = bool(blocks or always)
         self.ranking_tile = {"QUERIES": RANKED_QUERIES, "CANDIDATES": RANKED_KEYS // members}

@@ -8,13 +8,19 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import torch
-
 from flexattn_zoo.backends.flex.tiles import SHARED_MEMORY, USUAL_SHARED_MEMORY
 from flexattn_zoo.backends.kernel import Shape
 
 LEAST = 16  # of a product's sides
 MOST_SUMS = 144  # that a thread accumulates, of its 255 registers
+# The keys in one trip of a loop, and the trips in flight. The best come first.
+_BACKWARD = ((64, 2), (32, 2), (16, 2))
+STREAMS = {
+    "forward": ((64, 3), (32, 3), (32, 2), (16, 2)),
+    "score": ((64, 3), (64, 2), (32, 3), (32, 2), (16, 2)),
+    "backward": _BACKWARD,
+    "score backward": _BACKWARD,
+}
 
 
 class Tile(NamedTuple):
@@ -46,19 +52,24 @@ def capability(shape: Shape) -> tuple[int, int]:
 
 
 def fitting(shape: Shape, work: str, rows: int, is_latent: bool = False) -> Tile | None:
-    """For at most `rows`. `work` is "forward", "backward", "score" or "score backward"."""
+    """For at most `rows`. `work` is one of `STREAMS`."""
     limit, size = SHARED_MEMORY.get(capability(shape), USUAL_SHARED_MEMORY), shape.dtype.itemsize
     qk, v = sum(halves(shape.head_dim)), 0 if "score" in work else padded(shape.v_head_dim)
     is_backward = "backward" in work
-    copies = 2 if shape.dtype == torch.float32 else 1  # its high and its low digits
-    for height in (n for n in (128, 64, 32, 16) if n <= padded(rows)):
-        for keys, stages in ((64, 2), (32, 2), (16, 2), (16, 1)):
-            resident = height * (qk + v * is_backward) * size * copies
-            streamed = (stages + copies - 1) * keys * (qk + v * (not is_latent)) * size
-            rearranged = 4 * keys * max(height * 2, max(qk, v) * is_backward)
-            sums = (height + keys) * max(qk, v) if is_backward else height * (v + keys)
-            warps = 4 if sums <= MOST_SUMS * 32 * 2 else 8
-            has_registers = sums <= MOST_SUMS * 32 * warps
-            if has_registers and resident + streamed + rearranged + 1024 <= limit:
+    # In float32 a product holds its operands' high and low digits, or is too large to be fast.
+    copies, most = (1, 128) if size == 2 else (2, 32) if qk < 512 else (1, LEAST)
+    for height in (n for n in (128, 64, 32, 16) if n <= min(padded(rows), most)):
+        # Below 64 rows, backward holds them in two layouts.
+        resident = height * (qk + v * is_backward) * size * copies
+        resident *= 2 if is_backward and height < 64 else 1
+        for keys, stages in (*STREAMS[work], *[(LEAST, 1)] * (height == LEAST)):
+            # Older tensor instructions take their operands from registers, which is one stage.
+            buffers = stages - ((keys if work == "score" else height) < 64) + copies - 1
+            streamed = buffers * keys * (qk + v * (not is_latent)) * size
+            rearranged = 4 * keys * (max(qk, v) if is_backward or stages == 1 else height * copies)
+            sums = (height + keys) * qk + keys * v if is_backward else height * (v + keys)
+            warps = 4 if sums * copies * (1 + is_backward) <= MOST_SUMS * 32 * 3 else 8
+            has_registers = sums <= MOST_SUMS * 32 * warps or (height, keys) == (LEAST, LEAST)
+            if keys <= most and has_registers and resident + streamed + rearranged + 1024 <= limit:
                 return Tile(height, keys, warps, stages)
     return None

@@ -44,12 +44,15 @@ def _rows(
 @triton.jit
 def _shown(
     source, at, tables, known,
-    MASK: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr,
+    MASK: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, UNEVEN: tl.constexpr,
 ):  # fmt: skip
     """With -1 also for a key that no row sees, which is then never loaded: it may hold NaN."""
     keys = listed(source, at, WIDTH, BLOCKS)
-    visible = MASK(tables, known, tl.maximum(keys, 0)[None, :]) & (keys >= 0)[None, :]
-    return tl.where(tl.max(visible.to(tl.int32), 0) > 0, keys, -1)
+    if UNEVEN:
+        seen = tl.max(MASK(tables, known, tl.maximum(keys, 0)[None, :]).to(tl.int32), 0) > 0
+    else:
+        seen = MASK(tables, known, tl.maximum(keys, 0))
+    return tl.where(seen, keys, -1)
 
 
 @kernel
@@ -83,7 +86,7 @@ def forward(
     total = tl.full([ROWS], 0, tl.float32)
     mixed = tl.full([ROWS, V_PADDED], 0, tl.float32)
     # The list is read one trip ahead, so that the keys' loads wait for no other load.
-    keys = _shown(source, tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS)
+    keys = _shown(source, tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS, UNEVEN)
     for first in range(0, used(indices, count) * WIDTH, KEYS):
         is_key, key = keys >= 0, tl.maximum(keys, 0)
         k_at = offsets(b, leader // PER_KEY, key, k_b, k_h, k_t, ALIGN)
@@ -108,7 +111,8 @@ def forward(
             v_at = offsets(b, leader // PER_KEY, key, v_b, v_h, v_t, ALIGN)
             values = read(v, v_at, is_key, 0, V_PADDED, V_SIZE)
         mixed = product(weights.to(values.dtype), values, mixed * fading[:, None])
-        keys = _shown(source, first + KEYS + tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS)
+        ahead = first + KEYS + tl.arange(0, KEYS)
+        keys = _shown(source, ahead, tables, known, MASK, WIDTH, BLOCKS, UNEVEN)
 
     is_empty = total == 0
     total = tl.where(is_empty, 1.0, total)
@@ -124,10 +128,10 @@ def _push(
     totals, at, is_key, weights, rows, factor,
     FIRST: tl.constexpr, SIZE: tl.constexpr, PASS: tl.constexpr,
 ):  # fmt: skip
-    """Add `weights.T @ rows` to the keys `at`."""
-    zeros = tl.full([weights.shape[1], rows.shape[1]], 0, tl.float32)
+    """Add `weights.T @ rows` to the keys `at`. Transposed, it is tall enough for `wgmma`."""
+    zeros = tl.full([rows.shape[1], weights.shape[1]], 0, tl.float32)
     places, exists = channels(at * SIZE, is_key, FIRST, rows.shape[1], SIZE)
-    add(totals, places, product(tl.trans(weights), rows, zeros) * factor, exists, PASS)
+    add(totals, places, tl.trans(product(tl.trans(rows), weights, zeros)) * factor, exists, PASS)
 
 
 @kernel
@@ -183,7 +187,7 @@ def backward(
         q_back = read(q, q_at, sees, FRONT, BACK, SIZE)
         dq_back = tl.full([ROWS, BACK], 0, tl.float32)
 
-    keys = _shown(source, tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS)
+    keys = _shown(source, tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS, UNEVEN)
     for first in range(0, used(indices, count) * WIDTH, KEYS):
         is_key, key = keys >= 0, tl.maximum(keys, 0)
         k_at = offsets(b, leader // PER_KEY, key, k_b, k_h, k_t, ALIGN)
@@ -221,7 +225,8 @@ def backward(
         if BACK > 0:
             dq_back = product(grad, k_back, dq_back)
             _push(dk, lane + key, is_key, grad, q_back, scale, FRONT, SIZE, PASS)
-        keys = _shown(source, first + KEYS + tl.arange(0, KEYS), tables, known, MASK, WIDTH, BLOCKS)
+        ahead = first + KEYS + tl.arange(0, KEYS)
+        keys = _shown(source, ahead, tables, known, MASK, WIDTH, BLOCKS, UNEVEN)
 
     dq_at = offsets(b, h, query, dq_b, dq_h, dq_t, ALIGN)
     write(dq, dq_at, is_row, tl.where(sees[:, None], dq_front * scale, 0.0), 0, SIZE)

@@ -46,13 +46,13 @@ def write(x, at, is_real, values, FIRST: tl.constexpr, SIZE: tl.constexpr):
 
 @triton.jit
 def product(a, b, total):
-    """Three TensorFloat-32 products have float32's precision."""
-    if a.dtype == tl.float32:
-        total = tl.dot(a, b, total, input_precision="tf32x3")
-    elif a.dtype == tl.float64:
-        total = tl.dot(a, b, total, input_precision="ieee", out_dtype=tl.float64)
-    else:
+    """Three TensorFloat-32 products have float32's precision, but take twice its memory."""
+    if a.dtype != tl.float32:
         total = tl.dot(a, b, total)
+    elif a.shape[0] > 256 or a.shape[1] > 256 or b.shape[1] > 256:
+        total = tl.dot(a, b, total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total, input_precision="tf32x3")
     return total
 
 

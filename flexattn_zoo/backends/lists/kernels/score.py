@@ -28,7 +28,7 @@ def score(
     HEADS: tl.constexpr, PER_KEY: tl.constexpr, PER_LIST: tl.constexpr, TEAM: tl.constexpr,
     SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, ALIGN: tl.constexpr,
     LISTED: tl.constexpr, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, RUNS: tl.constexpr,
-    UNEVEN: tl.constexpr, GROUP_PADDED: tl.constexpr, DOUBLE: tl.constexpr,
+    UNEVEN: tl.constexpr, GROUP_PADDED: tl.constexpr,
     ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Fills `scores`, `[batch, groups, strip, ...]`. A program takes `segment` places of a row."""
@@ -69,9 +69,7 @@ def score(
         q_member, q_query = first_member + column % TILE_HEADS, first_query + column // TILE_HEADS
         q_at = offsets(b, leader + q_member, q_query, q_b, q_h, q_t, ALIGN)
         is_column = (q_member < TEAM) & (q_query < q_len) & (start < stop)
-        q_front = read(q, q_at, is_column, 0, FRONT, SIZE)
-        if DOUBLE:
-            q_front = q_front.to(tl.float64)
+        q_front = read(q, q_at, is_column, 0, FRONT, SIZE).to(k.dtype.element_ty)
         if BACK > 0:
             q_back = read(q, q_at, is_column, FRONT, BACK, SIZE).to(q_front.dtype)
 
@@ -82,11 +80,11 @@ def score(
                 keys = _keys(source, at, LISTED, WIDTH, BLOCKS)
             is_key, key = keys >= 0, tl.maximum(keys, 0)
             k_at = offsets(b, leader // PER_KEY, key, k_b, k_h, k_t, ALIGN)
-            dots = tl.full([KEYS, COLUMNS], 0, tl.float64 if DOUBLE else tl.float32)
-            k_front = read(k, k_at, is_key, 0, FRONT, SIZE).to(q_front.dtype)
+            dots = tl.full([KEYS, COLUMNS], 0, tl.float32)
+            k_front = read(k, k_at, is_key, 0, FRONT, SIZE)
             dots = product(k_front, tl.trans(q_front), dots)
             if BACK > 0:
-                k_back = read(k, k_at, is_key, FRONT, BACK, SIZE).to(q_front.dtype)
+                k_back = read(k, k_at, is_key, FRONT, BACK, SIZE)
                 dots = product(k_back, tl.trans(q_back), dots)
             dots = tl.reshape(dots * scale, [KEYS, QUERIES, TILE_HEADS])
             changed = CHANGE(tables, known, key[:, None, None], dots)
@@ -96,7 +94,7 @@ def score(
             if UNEVEN:
                 changed = tl.where(MASK(tables, known, key[:, None, None]), changed, 0.0)
                 seen = tl.max(seen.to(tl.int32), 2)[:, :, None] > 0
-            total = tl.sum(changed, 2)[:, :, None].to(tl.float32)
+            total = tl.sum(changed, 2)[:, :, None]
             places = scores + row_at + at[:, None, None]
             exists = is_row & (at < length)[:, None, None]
             if PARTS > 1:

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 LARGEST = 1 << 26
 BACKENDS = (
-    *("auto", "flex", "flex_flash", "tiled", "sdpa", "te", "reference"),
+    *("auto", "flex", "flex_flash", "tiled", "sdpa", "te", "reference", "lists"),
     *("fa2", "fa3", "fa4", "cudnn"),
 )
 PEERS = (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flexattn_zoo.backends import NAMES, STAGED
+from flexattn_zoo.backends import CUDA_ONLY, NAMES
 from flexattn_zoo.checking import functions, influence, kernels
 from flexattn_zoo.checking import ranks as context_parallel
 from flexattn_zoo.checking.comparing import Truth
@@ -84,7 +84,7 @@ def check(
     ranks = whole_number("ranks", ranks, 1, MOST_RANKS)
     device, dtype = _placement(device, dtype)
     if device.type == "cpu" and backends == list(NAMES):
-        backends = [name for name in NAMES if name not in STAGED]
+        backends = [name for name in NAMES if name not in CUDA_ONLY]
     sizes = _head_sizes(heads, kv_heads, head_dim)
     with (
         torch.inference_mode(False),

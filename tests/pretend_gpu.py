@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.lists import launching
+from flexattn_zoo.backends.lists import launching, selecting
 from tests import interpreter, pretend_kernels, pretend_vendors, ranks
 from tests.pretend_counts import note
 
@@ -309,6 +309,7 @@ def _interpret_our_triton_kernels():
             run(kernel, grid, tree_map_only(torch.Tensor, _Aliases().on_host, values), options)
 
     run, launching.run = launching.run, run_on_host
+    selecting.RANKED_QUERIES = selecting.SHORT_ROWS["QUERIES"] = 128  # it pays by the program
 
 
 def as_one_launch(function, compiled):

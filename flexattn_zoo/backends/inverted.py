@@ -65,20 +65,12 @@ class Inverted(Kernel):
         self, q: Tensor, k: Tensor, slots: Slots
     ) -> Iterator[tuple[Kernel, Slots, Take, Take]]:
         """Each with the way to its rows, and the way from those to `[batch, heads, step, ...]`."""
-        indices, (batch, heads, q_len, _) = self.lists.by_query(q, k, slots), q.shape
+        indices, (_, heads, q_len, _) = self.lists.by_query(q, k, slots), q.shape
         if missing := -self.lists.count % self.step:
             indices = torch.nn.functional.pad(indices, (0, missing), value=-1)
         for part in indices.split(self.step, 3):
-            at = part.clamp(0, self.blocks.count - 1)
-            lo, hi = (
-                slots[end].expand(batch, -1).gather(1, at.flatten(1).long()).view_as(at)
-                for end in self.blocks.tables
-            )
-            if self.ends:
-                lo, hi = lo.maximum(slots[self.ends[0]]), hi.minimum(slots[self.ends[1]])
-            is_empty = (at != part) | (lo >= hi)
-            order = at.masked_fill(is_empty, -1).flatten(2).argsort(stable=True)
-            ends = lo.masked_fill(is_empty, k.shape[2]), hi.masked_fill(is_empty, 0)
+            blocks, *ends = _spans(part, *(slots[end] for end in (*self.blocks.tables, *self.ends)))
+            order = blocks.flatten(2).argsort(stable=True)
             rows = [(order // self.step).int(), *(x.flatten(2).gather(2, order) for x in ends)]
             if order.shape[1] != heads:
                 order, *rows = (_for_each_head(x, heads) for x in (order, *rows))
@@ -118,6 +110,19 @@ def _wide(index: Expr) -> Expr:
 
 def _for_each_head(x: Tensor, heads: int) -> Tensor:
     return x[:, :, None].expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2)
+
+
+@_torch.fused
+def _spans(blocks: Tensor, start: Tensor, stop: Tensor, *ends: Tensor) -> tuple[Tensor, ...]:
+    """The listed blocks, and their keys `lo:hi` within `ends`. An empty one is -1, and far off."""
+    at = blocks.clamp(0, start.shape[1] - 1)
+    lo, hi = (
+        x.expand(len(at), -1).gather(1, at.flatten(1).long()).view_as(at) for x in (start, stop)
+    )
+    if ends:
+        lo, hi = lo.maximum(ends[0]), hi.minimum(ends[1])
+    is_empty = (at != blocks) | (lo >= hi)
+    return at.where(~is_empty, -1), lo.where(~is_empty, stop.amax()), hi.where(~is_empty, 0)
 
 
 @_torch.fused

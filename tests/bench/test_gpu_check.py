@@ -20,7 +20,7 @@ from flexattn_zoo.bench.results import Results
 from flexattn_zoo.bench.team import Team
 from tests import pretend_gpu, pretend_vendors
 from tests.ranks import ROOT
-from tools.gpu_check import jobs, parts, report, worker
+from tools.gpu_check import jobs, parts, report, selection, worker
 from tools.gpu_check.__main__ import ROUND_SECONDS, main
 
 LISTED = parts.listed("h100", ROOT / "tests")
@@ -97,6 +97,7 @@ def test_the_report_says_what_was_measured_what_failed_and_what_was_cut_off():
         "backend-fa3": {"status": "skipped", "rows": [{"status": "skipped", "reason": "absent"}]},
         "backend-cudnn": {"status": "failed", "rows": [good, bad]},
         "backend-flex": {"status": "not started"},
+        "backend-lists": {"status": "passed", "rows": [good | {"case": "DSA", "ms": "lists 7"}]},
         "causal": {"status": "failed", "reason": "Segmentation fault"},
     }
     suites = [
@@ -108,6 +109,7 @@ def test_the_report_says_what_was_measured_what_failed_and_what_was_cut_off():
         "hardware a GPU",
         "fa2: trial passed, 1 of 1 cases right, timed out",
         "fa3: not run: absent",
+        "forward and backward, in ms DSA lists 7",
         "cudnn: trial FAILED, 1 of 2 cases right",
         "(at least 0.97x): documents 1.5x; window 0.5x MISSED; (2 of 6 cases ran)",
         "(at least 1.4x): documents 1.5x; (1 of 2 cases ran)",
@@ -149,6 +151,9 @@ def vendors_parts():
         case = Case("attention", "w", "sliding_window(99)", (), 512, 1, "2/1x16", "bfloat16")
         with mock.patch.object(worker.racing.choice, "preferences", lambda *_: ("fa2", "te")):
             found["race"] = [*worker.race(case, Team(device), 2)]
+        tiny = [(task, 3, "2/1x24/16") for task, _, _ in selection.CHECKS]
+        with mock.patch.multiple(selection, CHECKS=tiny, REPEATS=1):
+            found["lists"] = [*selection.rows(device, lambda: None)]
     return found
 
 
@@ -158,6 +163,8 @@ def test_the_parts_tell_a_right_vendor_from_a_wrong_one():
     assert {(row["status"], row["trial"]) for row in found["fa2"]} == {("ok", "passed")}
     assert {(row["status"], row["trial"]) for row in found["fa3"]} == {("failed", "failed")}
     assert {row["status"] for row in found["race"]} == {"ok"}, found["race"]
+    assert [row["status"] for row in found["lists"]] == ["ok"] * 2, found["lists"]
+    assert all(row["ms"].startswith("lists ") for row in found["lists"])
     assert "on 2 ranks" in found["race"][-1]["case"] and "fa2" in found["race"][-1]["ms"]
 
 

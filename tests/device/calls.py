@@ -2,19 +2,25 @@
 
 import functools
 import importlib
+import os
+import tempfile
 from typing import Any, NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import flexattn_zoo as fz
+from flexattn_zoo.backends.lists import launching
 from flexattn_zoo.parallel import agreement
+from flexattn_zoo.runtime import trial
 from flexattn_zoo.variants.catalog.examples import example, sample
 from tests.oracle import make_qkv
 from tests.pretend_counts import Counts, counting
 from tests.pretend_gpu import install
 from tests.pretend_kernels import preferring
+from tests.sparse.cases import METHODS
 from tests.variants.examples import trained
 
 TOKENS, HEADS = 160, 4
@@ -181,6 +187,58 @@ def bounds_without_a_plan():
     )
     Outcome(got, expected, counts).assert_same_values()
     counts.assert_at_most(waits=2, uploads=2)
+
+
+def learned_selection(name):
+    """A warm step of a sparse method, with other choices than the cold one's.
+
+    Its few queries end the keys, since each costs the interpreter a program.
+    """
+    device, method, queries = install(), METHODS[name], 3
+
+    def step(seed, device, backend):
+        tensors = method.inputs(1, 100, torch.float32)
+        tensors = [x.detach().roll(seed, -1).roll(seed, -2) for x in tensors]
+        leaves = [
+            (x[..., -queries:, :] if n in method.of_queries else x).to(device).requires_grad_()
+            for n, x in enumerate(tensors)
+        ]
+        with counting(large=leaves[1].numel()) as counts:
+            out, loss = method.ours(*leaves, q_offset="end", backend=backend)
+            grads = torch.autograd.grad(out.square().sum() + loss, leaves)
+        return {str(n): x.detach().cpu() for n, x in enumerate((out, loss, *grads))}, counts
+
+    step(0, device, "auto")
+    got, counts = step(1, device, "auto")
+    assert {"score", "pick"} <= {place.split()[0] for place in counts.launches}
+    return Outcome(got, step(1, CPU, "reference")[0], counts)
+
+
+def a_wrong_kernel_fails_its_trial():
+    """Each kernel of `lists` in turn gets a wrong argument, as if it had been miscompiled."""
+    device, run = install(), launching.run
+    q, k, v = (x.to(device) for x in make_qkv(2, 9, heads=1, dim=8, dtype=torch.float32))
+
+    def step():
+        chosen = fz.sparse.top_k(q, k, fz.full(), 3)
+        return fz.sparse.attention(q, k, v, chosen, fz.full()), chosen.scores
+
+    for broken, argument in (("pick", "q_len"), ("backward", "scale")):
+
+        def wrong(kernel, grid, values, options, broken=broken, argument=argument):
+            if kernel.__name__ == broken:
+                values[kernel.arg_names.index(argument)] -= 1
+            run(kernel, grid, values, options)
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, XDG_CACHE_HOME=folder),
+            mock.patch.dict(trial._verdicts, clear=True),
+            mock.patch.object(launching, "run", wrong),
+            pytest.warns(UserWarning, match="'lists' is left out"),
+            pytest.raises(ValueError, match=r"in a trial on this GPU, it(s dq| chose)"),
+        ):
+            step()
 
 
 def sharded(text, layout, exchange, options=None, fresh=False):

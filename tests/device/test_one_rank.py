@@ -5,7 +5,7 @@ import torch
 
 from flexattn_zoo.variants import catalog
 from tests.device import calls, compiled, in_hf, itself
-from tests.device.limits import BLANKED, DROPOUT, MOBA, NEW_PLAN, WARM, WRAPPED
+from tests.device.limits import BLANKED, DROPOUT, DSA, MOBA, NEW_PLAN, NSA, WARM, WRAPPED
 
 pytestmark = pytest.mark.slow
 
@@ -42,6 +42,8 @@ CALLS = {
     "no plan, sinks": (WRAPPED, calls.call, f"{WINDOW} & sinks()", False),
     "no plan, packed": (WARM, calls.call, PACKED.format(40), False, BOUNDS),
     "no plan, moba": (MOBA, calls.call, "moba(32, 3)", False),
+    "dsa": (DSA, calls.learned_selection, "dsa"),
+    "nsa": (NSA, calls.learned_selection, "nsa"),
     "module": (WRAPPED, calls.module, LEARNED, True),
     "module, no plan": (WRAPPED, calls.module, LEARNED, False),
     "call-time bias": (WRAPPED, calls.call, f"{WINDOW} & bias()"),
@@ -75,6 +77,7 @@ MODELS = {
 ATTENTION = CALLS | MICROBATCHES | MODELS
 COMPILED = (compiled.fixed_plans_suit_cuda_graphs, compiled.backward_repeats_no_forward_pass)
 CASES = {check.__name__: (check,) for check in (*ITSELF, *COMPILED, calls.bounds_without_a_plan)}
+CASES["trial"] = (calls.a_wrong_kernel_fails_its_trial,)
 CASES |= {name: case[1:] for name, case in ATTENTION.items()}
 
 
@@ -90,6 +93,11 @@ def test_under_torch_compile(outcomes, case):
 
 @pytest.mark.parametrize("case", ["bounds_without_a_plan"])
 def test_layers_without_a_plan_share_one_read_of_the_bounds(outcomes, case):
+    outcomes[case]
+
+
+@pytest.mark.parametrize("case", ["trial"])
+def test_a_wrong_kernel_for_lists_is_an_error(outcomes, case):
     outcomes[case]
 
 

@@ -31,11 +31,8 @@ def text(summary: Mapping[str, Any], parts: Mapping[str, Part], suites: Sequence
         "Machine": [", ".join(about)],
         "Kernels, with gradients, against float64": [_kernel(*pair) for pair in kernels],
         "Targets": [line for one in suites if one.rows for line in _targets(one)],
-        "Race, in ms": [
-            f"{row['case']} {row['ms']}"
-            for row in done.get("race", {}).get("rows", ())
-            if "ms" in row
-        ],
+        "Race, in ms": _times(done.get("race", {})),
+        "Learned selection, forward and backward, in ms": _times(done.get("backend-lists", {})),
         "Failures": failures or ["none in what ran"],
         "Parts": list(_coverage(done, parts, rows)),
     }
@@ -47,6 +44,10 @@ def text(summary: Mapping[str, Any], parts: Mapping[str, Part], suites: Sequence
         )
         lines += ["", title, *wrapped] if items else []
     return "\n".join(lines) + "\n"
+
+
+def _times(part: Mapping[str, Any]) -> list[str]:
+    return [f"{row['case']} {row['ms']}" for row in part.get("rows", ()) if "ms" in row]
 
 
 def _kernel(name: str, part: Mapping[str, Any]) -> str:

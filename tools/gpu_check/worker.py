@@ -21,6 +21,7 @@ from flexattn_zoo.bench.workload import Batch, Workload
 from flexattn_zoo.cli.common import import_files
 from flexattn_zoo.runtime import races
 from flexattn_zoo.storage import cache_folder, write
+from tools.gpu_check import selection
 from tools.gpu_check.jobs import wait_for_turn
 
 RANKS = 8
@@ -84,7 +85,11 @@ def _take_turn() -> None:
 
 def main(kind: str, file: str, *words: str) -> None:
     if kind == "backend":
-        return _save(backend(words[0], torch.device(words[1])), Path(file))
+        device = torch.device(words[1])
+        rows = (
+            selection.rows(device, _take_turn) if words[0] == "lists" else backend(words[0], device)
+        )
+        return _save(rows, Path(file))
     chosen = suite.load(words[0])
     import_files(chosen.imports)
     sweep = Sweep(chosen, [words[1]])
@@ -103,6 +108,7 @@ def _save(rows: Iterator[Row], file: Path) -> None:
     for row in rows:
         done.append(row)
         write(file, json.dumps(done))
+    write(file, json.dumps(done))  # with what was added to them since
 
 
 if __name__ == "__main__":

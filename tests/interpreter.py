@@ -50,6 +50,7 @@ def lists_device():
     _let_interpreted_scalars_index()
     _interpret_libdevice()
     _interpret_bfloat16()
+    _keep_comparisons_boolean()
     _spare_the_interpreter_its_repeated_work()
     np.seterr(all="ignore")  # a GPU makes NaN and infinity in silence
     return "cpu"
@@ -77,6 +78,19 @@ def _interpret_bfloat16():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
     )
+
+
+def _keep_comparisons_boolean():
+    """The interpreter labels them with their operands' type, and broadcasts a scalar as that."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def binary_op(*args):
+        result = original(*args)
+        result.dtype = tl.int1 if result.data.dtype == bool else result.dtype
+        return result
+
+    original, InterpreterBuilder.binary_op = InterpreterBuilder.binary_op, binary_op
 
 
 def _spare_the_interpreter_its_repeated_work():

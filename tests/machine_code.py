@@ -75,11 +75,11 @@ def building_lists(capability, keep=_read):
 
     built, target = [], GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
     absent = mock.Mock(get_current_device=lambda: target, get_current_target=lambda: target)
-    keys = set()
+    keys, do_compile = set(), triton.JITFunction._do_compile
 
-    def note(key, fn, **_):
-        keys.add((fn.name, key))
-        return keep is None
+    def note(kernel, key, *rest):
+        keys.add((kernel.__name__, key))
+        return keep and do_compile(kernel, key, *rest)
 
     def build(kernel, grid, values, options):
         given, before = dict(zip(kernel.arg_names, values, strict=True)), len(keys)
@@ -91,7 +91,7 @@ def building_lists(capability, keep=_read):
 
     with (
         mock.patch.object(type(triton.runtime.driver), "active", absent),
-        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", note),
+        mock.patch.object(triton.JITFunction, "_do_compile", note),
         mock.patch.object(launching, "run", build),
         mock.patch.object(lists, "_absence", lambda _: None),
         mock.patch.object(lists.tiles, "capability", lambda _: capability),

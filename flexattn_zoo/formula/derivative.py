@@ -105,6 +105,8 @@ _RULES: dict[str, Callable[..., tuple[Expr, ...]]] = {
     "log1p": lambda g, y, x: (_over(g, x + 1),),
     "tanh": lambda g, y, x: (g * _one_minus(y * y),),
     "sigmoid": lambda g, y, x: (g * _one_minus(y) * y,),
+    "erf": lambda g, y, x: (g * apply("exp", x * x * -1) * (2 / math.sqrt(math.pi)),),
+    "atan": lambda g, y, x: (_over(g, x * x + 1),),
     "sin": lambda g, y, x: (g * apply("cos", x),),
     "cos": lambda g, y, x: (g * -1 * apply("sin", x),),
 }

@@ -22,6 +22,7 @@ from flexattn_zoo.planning.program import Program
 from flexattn_zoo.runtime import trial
 
 QUERIES, LISTED_KEYS = 4, 80  # more than one tile's
+MOST_BLOCK = 128  # larger ones take no other path
 CPU = torch.device("cpu")
 
 
@@ -33,7 +34,8 @@ def scores_failure(program: Program, shape: Shape, ranking: Ranking | None) -> s
     if ranking is None:
         return _judged(shape, _of_scores, *_form(program, shape)[:2])
     _, groups, blocks, taps, always = ranking
-    form = groups, blocks.size if blocks else 0, len(taps), bool(always)
+    block = min(blocks.size, MOST_BLOCK) if blocks else 0
+    form = groups, block, min(len(taps), 2 * block), bool(always)
     return _judged(shape._replace(needs_grad=False), _of_selection, *form)
 
 
@@ -41,7 +43,7 @@ def _form(program: Program, shape: Shape) -> tuple[int, int, bool]:
     lists = program.lists
     assert lists is not None
     groups = lists.groups if lists.indices else shape.heads
-    return groups, lists.width, sharing(lists) >= LEAST_SHARING
+    return groups, min(lists.width, MOST_BLOCK), sharing(lists) >= LEAST_SHARING
 
 
 def _judged(shape: Shape, faults: Any, *form: int) -> str | None:

@@ -68,6 +68,9 @@ def integers():
         values = torch.cat([small, torch.tensor([info.min + 1, info.max], dtype=dtype)])
         assert_as_torch(formulas._INTEGER, values, values, formulas._INTEGER.keys() - divisions)
         assert_as_torch(formulas._INTEGER, values, values + (values == 0), divisions)
+    at = torch.arange(N) - 4
+    powers = apply("pow", Q - 4, 3) + apply("pow", 2, K)
+    assert torch.equal(computed(powers), at[:, None] ** 3 + 2 ** (at + 4))
 
 
 def booleans_casts_and_constants():

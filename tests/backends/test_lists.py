@@ -137,6 +137,22 @@ def by_key(table):
     return fz.from_flex(None, lambda s, b, h, q, k: s + table[k])
 
 
+def activations():
+    """One for each head, on whole scores, which meet their kinks."""
+    functions = [F.gelu, F.silu, F.softplus, F.elu, F.relu6, F.leaky_relu, F.mish, torch.atan]
+    functions += [lambda s: F.gelu(s, approximate="tanh"), lambda s: F.softplus(s, 2, 5)]
+    x, y = torch.ones(1, 10, 1, 1), torch.arange(-8.0, 8).view(1, 1, 16, 1)
+
+    def change(s, b, h, q, k):
+        return sum(torch.where(h == n, f(s), 0) for n, f in enumerate(functions))
+
+    assert_matches(
+        lambda *x: sparse.top_k(*x, fz.from_flex(None, change), 16, **OURS).scores,
+        lambda x, y: sum(f((x @ y.mT)[:, n : n + 1]) for n, f in enumerate(functions)),
+        [z.to(lists_device()).requires_grad_() for z in (x, y)],
+    )
+
+
 def probabilities_over_several_key_heads():
     (q, k), h = indices(2, 80, 78), torch.arange(6)[:, None, None]
     chosen, listed = any_lists((1, 1, 2), 70, 80, 80)
@@ -267,7 +283,7 @@ def operators(name):
 KERNELS = [everything_at_once, the_latent_form, blocks_strides_and_sinks, nan_in_what_is_hidden]
 KERNELS += [deterministic_sums, probabilities_over_several_key_heads, deepseeks_indexer]
 KERNELS += [special_scores, blocks_taps_and_forced_keys, strips_and_documents]
-KERNELS += [queries_that_share_their_lists, moba, refusals]
+KERNELS += [queries_that_share_their_lists, moba, activations, refusals]
 CASES = {case.__name__: (case,) for case in KERNELS}
 CASES |= {
     name: (operators, name) for name in ("floats", "integers", "booleans_casts_and_constants")

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
+from flexattn_zoo.backends.lists.activations import spelled_out
 from flexattn_zoo.formula.cpp import of_one_dtype, with_offsets
 from flexattn_zoo.formula.derivative import gradients
 from flexattn_zoo.formula.expr import (
@@ -80,7 +81,7 @@ _PER_ROW = frozenset("bhq")
 
 
 def lowered(root: Expr, pairs: Sequence[int]) -> Expr:
-    root = rewrite(in_int32(root, pairs), of_one_dtype)
+    root = rewrite(rewrite(in_int32(root, pairs), spelled_out), of_one_dtype)
     return rewrite(with_varying_numbers_as_inputs(root), with_offsets)
 
 

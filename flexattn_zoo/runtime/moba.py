@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flexattn_zoo.backends import tiled
 from flexattn_zoo.backends.kernel import Shape
 from flexattn_zoo.backends.windows import Windows, mean
 from flexattn_zoo.formula.expr import B, K, Q, apply, per_index
@@ -17,6 +16,7 @@ from flexattn_zoo.planning.blocks import constant
 from flexattn_zoo.planning.lists import Lists, Ranking
 from flexattn_zoo.planning.mask import planned
 from flexattn_zoo.planning.program import Program
+from flexattn_zoo.runtime import choice
 
 
 def choosing(lists: Lists, shape: Shape) -> Lists:
@@ -25,11 +25,15 @@ def choosing(lists: Lists, shape: Shape) -> Lists:
     blocks, windows = lists.blocks, Windows.of(lists.blocks.windows())
     first = np.take_along_axis(blocks.first, lists.own, 1)
     first, own = (per_index(constant(x), B, Q) for x in (first, lists.own))
-    # Products in float64 make the float32 gates, and so the ties, the same on every device.
-    gating = shape._replace(kv_len=blocks.count, dtype=torch.float64, scale=1.0, dropout_p=0.0)
+    gating = shape._replace(kv_len=blocks.count, dtype=torch.float32, scale=1.0, dropout_p=0.0)
     earlier = planned((first <= K) & (own > K), gating.pairs)
     ranking = Ranking(lists.count, shape.heads, always=planned(apply("eq", K, own), gating.pairs))
-    selection = tiled.selection(Program(earlier), gating, ranking)
+    asked = Program(earlier), gating, ranking
+    if choice.wants_fused_scores(shape) and not choice.reason_against_scores(*asked):
+        selection = choice.backend("lists").selection(*asked)
+    else:  # float64 products make the float32 gates independent of the order of their sums
+        exact = gating._replace(dtype=torch.float64)
+        selection = choice.backend("tiled").selection(Program(earlier), exact, ranking)
 
     def choose(q: Tensor, k: Tensor, slots: Slots) -> Tensor:
         return selection.choose(q, mean(*windows(k), dtype=torch.float32), slots)

@@ -67,6 +67,9 @@ def _examine(layer: Layer, forbid: Collection[str], backends: Collection[str]) -
         )
     status: dict[str, Status] = {x: "FAIL" if x in forbid else "note" for x in PROPERTIES}
     yield (finding := guarded("future", leaks.future, watch, status["future"]))
+    for name in (name for name, x in run.chosen.items() if (x.indices[..., -1] < 0).all()):
+        message = f"{name} takes every key, so a leak in its ranking cannot show; use more tokens"
+        yield Finding("lists", "note", message)
     yield guarded("documents", leaks.documents, watch.layer, status["documents"])
     if finding.status == "pass":
         yield guarded("decoding", leaks.decoding, watch, status["future"])

@@ -73,10 +73,15 @@ class Blocks:
         number = _search(self.start, positions, "right") - 1
         return np.where(positions < np.take_along_axis(self.stop, number, 1), number, -1)
 
-    def windows(self, before: int = 0) -> np.ndarray:
-        """`[batch or 1, blocks, before + size]` keys, with -1 for those that a block lacks."""
-        keys = self.start[..., None] + np.arange(-before, self.size)
-        return np.where((keys >= self.floor[..., None]) & (keys < self.stop[..., None]), keys, -1)
+    def windows(self, wanted: np.ndarray, before: int = 0) -> tuple[np.ndarray, np.ndarray]:
+        """`[batch or 1, n, before + size]` keys of the wanted blocks, with -1 for those that they
+        lack; and where each block is among those. Short documents would waste room on the rest.
+        """
+        at = (~wanted).argsort(1, kind="stable")[:, : max(wanted.sum(1).max(), 1)]
+        ends = self.start, self.floor, self.stop * wanted
+        start, floor, stop = (np.take_along_axis(x, at, 1)[..., None] for x in ends)
+        keys = start + np.arange(-before, self.size)
+        return np.where((keys >= floor) & (keys < stop), keys, -1), (wanted.cumsum(1) - 1).clip(0)
 
     @cached_property
     def tables(self) -> list[Table]:

@@ -226,10 +226,13 @@ class Context:
                 allowed["pair"] = {1, self.heads, self.num_heads}
         sizes = zip(axes, shape, strict=False)
         if len(shape) < len(axes) or any(n not in allowed.get(a, {n}) for a, n in sizes):
+            is_of_queries = axes[1:2] == ("token",) and tuple(shape[1:2]) == (self.q_len,)
+            is_of_queries &= self.q_len != self.kv_len
             raise ValueError(
                 f"{name} must be {layout.shape}, got shape {list(shape)} for "
                 f"batch={self.batch}, heads={self.heads}, {self.q_len} queries, {self.kv_len} keys"
                 + (f" and {documents} documents" if "document" in axes else "")
+                + ("; annotate data of the queries alone as fz.PerQuery" if is_of_queries else "")
             )
 
 

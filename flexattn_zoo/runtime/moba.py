@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.backends.kernel import Shape
+from flexattn_zoo.backends.rows import take_rows
 from flexattn_zoo.backends.windows import Windows, mean
 from flexattn_zoo.formula.expr import B, K, Q, apply, per_index
 from flexattn_zoo.formula.tables import Slots, Table
@@ -22,7 +23,9 @@ from flexattn_zoo.runtime import choice
 def choosing(lists: Lists, shape: Shape) -> Lists:
     """`lists`, chosen from the q and k of each call."""
     assert lists.blocks is not None and lists.own is not None
-    blocks, windows = lists.blocks, Windows.of(lists.blocks.windows())
+    blocks = lists.blocks
+    tokens, places = blocks.windows(blocks.stop - blocks.start == blocks.size)
+    windows, order = Windows.of(tokens), constant(places[:, None])
     first = np.take_along_axis(blocks.first, lists.own, 1)
     first, own = (per_index(constant(x), B, Q) for x in (first, lists.own))
     gating = shape._replace(kv_len=blocks.count, dtype=torch.float32, scale=1.0, dropout_p=0.0)
@@ -36,9 +39,10 @@ def choosing(lists: Lists, shape: Shape) -> Lists:
         selection = choice.backend("tiled").selection(Program(earlier), exact, ranking)
 
     def choose(q: Tensor, k: Tensor, slots: Slots) -> Tensor:
-        return selection.choose(q, mean(*windows(k), dtype=torch.float32), slots)
+        means = take_rows(mean(*windows(k), dtype=torch.float32), slots[order])
+        return selection.choose(q, means, slots)
 
     indices = Table.slot([*shape.pairs[:3], lists.count], torch.int32, is_saved=True)
     return replace(
-        lists, indices=indices, choose=choose, needs=[*windows.tables, *selection.tables]
+        lists, indices=indices, choose=choose, needs=[*windows.tables, order, *selection.tables]
     )

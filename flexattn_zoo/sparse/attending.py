@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import replace
 from typing import Any
@@ -38,7 +39,7 @@ def _built(program: Program, shape: Shape, lists: Lists | None) -> Kernel:
 def _sharded(sequence: Sequence, planned: Planned, lists: Lists | None) -> Sharded:
     assert sequence.layouts is not None and planned.variant is not None
     routes = routes_of(planned.mask, *sequence.layouts)
-    return Sharded(planned, routes, data_axes(planned.variant), lists=lists)
+    return Sharded(planned, routes, data_axes(planned.variant), agreed=sequence.agreed, lists=lists)
 
 
 @primitive
@@ -69,14 +70,16 @@ def attention(
     is_plain = chosen is None and not (queries or keys)
     variant = checked_variant("attention", variant, *([] if is_plain else ["moba"]))
     is_exchanged = site.sequence.layouts is not None and not (queries or keys)
-    chosen = None if chosen is None else as_chosen(chosen)
-    lists = lists_for(chosen, site, is_whole=is_exchanged) if chosen else None
+    with place.reporting():
+        chosen = None if chosen is None else as_chosen(chosen)
+        lists = lists_for(chosen, site, is_whole=is_exchanged) if chosen else None
     if place.backend == "lists" and not lists:  # a layer's other parts go where they can
         site.call = site.call._replace(shape=shape._replace(backend="auto"))
     if is_exchanged:
-        planned = site.sequence.planned(variant, shape.batch, shape.num_heads, shape.device)
+        planned = site.planned(variant)
+        sharded = _sharded if planned in site.sequence.kept else inspect.unwrap(_sharded)
         with _torch.without_dispatch_modes():
-            prepared, inputs, call = _sharded(site.sequence, planned, lists).find(
+            prepared, inputs, call = sharded(site.sequence, planned, lists).find(
                 site.call, place.ranks, "needed", place.check_ranks, dropout_seed is None, None
             )
     else:
@@ -154,6 +157,8 @@ def over_heads(p: Tensor, head_group: Any) -> Tensor:
     """The mean over the ranks whose heads share these lists."""
     if head_group is None or (ranks := Ranks.of(head_group)).size == 1:
         return p
+    if p.shape[1] > 1:
+        raise ValueError("head_group averages one list over all heads; with groups, leave it out")
     if p.requires_grad:
         raise ValueError("with head_group, probabilities have no gradient; use torch.no_grad()")
     torch.distributed.all_reduce(p := p.contiguous(), group=ranks.group)
@@ -181,7 +186,8 @@ def probabilities(
     site = Site(where, q, k, scale=scale)
     shape, own = site.call.shape, chosen.indices.shape[1]
     groups = own if groups is None else whole_number("groups", groups, 1)
-    lists = lists_for(chosen, site, groups)
+    with site.where.reporting():
+        lists = lists_for(chosen, site, groups)
     if shape.heads % groups or groups % own:
         raise ValueError(
             f"groups={groups} must divide q's {shape.heads} heads, and be a multiple of the lists' "

@@ -64,7 +64,10 @@ class Chosen:
             )
         self.block = whole_number("block", block, 1)
         self._indices = indices.clamp(-2, 2**31 - 1).int()
-        rising = self._indices.sort().values
+        self._require_distinct()
+
+    def _require_distinct(self) -> None:
+        self._version, rising = _torch.version(self._indices), self._indices.sort().values
         _require(
             ((rising[..., 1:] != rising[..., :-1]) | (rising[..., 1:] < 0)).all(),
             "a list of keys holds one of them twice; put -1 in the place of each repeat",
@@ -123,6 +126,9 @@ def lists_for(
         if site.sequence.context.q_len != site.sequence.context.kv_len:
             raise ValueError("the lists are those of pooled queries, so q must span all the tokens")
     blocks = chosen._blocks_at(site)
+    if _torch.version(indices) != chosen._version:  # its user has edited it
+        chosen._require_distinct()
+        Chosen._blocks_at(chosen, site)
     if blocks and keys and blocks.size % keys.blocks.size:
         raise ValueError(
             f"the lists hold blocks of {blocks.size} tokens, which keys pooled over "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ def indexer_loss(
     else:
         with torch.no_grad():
             p = probabilities(q, k, lse, chosen, variant, scale=scale, **where)
-        total = _Divergence.apply(p, chosen.scores)
+        total = _divergence(p, chosen.scores)
     real = chosen.site.sequence.real_queries(chosen.site.call.shape.batch)
     return total / max(real * chosen.ranking.groups, 1)
 
@@ -70,19 +71,35 @@ def _with_gradient(p: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     return terms.sum(3), log_guess.exp_().mul_(mass > 0).sub_(p)
 
 
-class _Divergence(torch.autograd.Function):
-    """Keeps one tensor of the lists' size, where autograd would keep three."""
+class _Differentiated(torch.autograd.Function):
+    """A value that `function` returns with its gradients, so that nothing else is kept."""
 
     @staticmethod
-    def forward(ctx: Any, p: Tensor, scores: Tensor) -> Tensor:
-        terms, grad = _with_gradient(p, scores.detach())
-        ctx.save_for_backward(grad)
-        return terms.sum()
+    def forward(ctx: Any, function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> Tensor:
+        value, *grads = function(*(x.detach() for x in tensors))
+        ctx.save_for_backward(value := value.sum(), *grads)
+        return value
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, ctx.saved_tensors[0] * grad
+        value, *grads = ctx.saved_tensors
+        return None, *_Scaled.apply(value, grad, *grads)
+
+
+class _Scaled(torch.autograd.Function):
+    """It takes the value only so that a second derivative comes by here."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, factor: Tensor, *grads: Tensor) -> Any:
+        return tuple(x * factor for x in grads)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("indexer_loss has no second derivative")
+
+
+def _divergence(p: Tensor, scores: Tensor) -> Tensor:
+    return _Differentiated.apply(functools.partial(_with_gradient, p), scores)
 
 
 def _strip(
@@ -129,39 +146,30 @@ def _over_all_keys(site: Site, variant: Variant, chosen: Ranked) -> Tensor:
             p = logits.masked_fill(~visible, -math.inf).softmax(3).where(visible, 0)
             p = over_heads(p.unflatten(1, (groups, -1)).mean(2), site.where.head_group)
             tracked = Slots(slots.device, slots | dict(zip(guess.learned, tables, strict=True)))
-            return _Divergence.apply(
+            return _divergence(
                 p, summed(*_strip(guess, index_q, index_k, rows, keys, tracked), groups)
             )
 
         given = indexer.call.q, indexer.call.k, *learned
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in given)
         with _torch.without_dispatch_modes():
-            return _InStrips.apply(part, spans, trains, *given)
+            return _Differentiated.apply(functools.partial(_in_strips, part, spans, trains), *given)
 
 
-class _InStrips(torch.autograd.Function):
-    """A sum over strips. Each is differentiated at once, so none is kept or computed twice."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, part: Callable[..., Tensor], spans: Sequence[Any], trains: bool, *tensors: Tensor
-    ) -> Tensor:
-        wide = [x.detach().to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
-        grads, parts = [torch.zeros_like(x) for x in wide if trains], []
-        with _torch.own_autograd() if trains else _torch.without_autocast():
-            for rows, keys in spans:
-                places = [(slice(None), slice(None), at) for at in (rows, keys)]
-                places += [()] * len(wide[2:])  # type: ignore[list-item]
-                leaves = [x[at].requires_grad_(trains) for x, at in zip(wide, places, strict=True)]
-                value = part(rows, keys, *leaves)
-                found = torch.autograd.grad(value, leaves, materialize_grads=True) if trains else ()
-                for total, at, grad in zip(grads, places, found, strict=False):
-                    total[at].add_(grad)
-                parts.append(value.detach())
-        ctx.save_for_backward(*grads)
-        return torch.stack(parts).sum()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return None, None, None, *(x * grad for x in ctx.saved_tensors)
+def _in_strips(
+    part: Callable[..., Tensor], spans: Sequence[Any], trains: bool, *tensors: Tensor
+) -> list[Tensor]:
+    """Each is differentiated at once, so none is kept or computed twice."""
+    wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+    grads, parts = [torch.zeros_like(x) for x in wide if trains], []
+    with _torch.own_autograd() if trains else _torch.without_autocast():
+        for rows, keys in spans:
+            places = [(slice(None), slice(None), at) for at in (rows, keys)]
+            places += [()] * len(wide[2:])  # type: ignore[list-item]
+            leaves = [x[at].requires_grad_(trains) for x, at in zip(wide, places, strict=True)]
+            value = part(rows, keys, *leaves)
+            found = torch.autograd.grad(value, leaves, materialize_grads=True) if trains else ()
+            for total, at, grad in zip(grads, places, found, strict=False):
+                total[at].add_(grad)
+            parts.append(value.detach())
+    return [torch.stack(parts), *grads]

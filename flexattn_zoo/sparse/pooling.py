@@ -58,7 +58,7 @@ class Pooled:
     @property
     def positions(self) -> Tensor:
         """`[batch or 1, entries]`: where each block starts within its document, as RoPE counts."""
-        return self.entries.blocks.offsets.at(self.values.device)
+        return self.entries.blocks.offsets.at(self.values.device).clone()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Pooled:
         """With `function(values)`, such as a norm or RoPE, which must keep the entries apart."""
@@ -115,7 +115,6 @@ class _Homes(NamedTuple):
     sent: list[int]
     received: list[int]
     is_crossed: bool  # on any rank
-    order: Table  # of the entries, among all ranks' end to end
 
     def with_fetched(self, x: Tensor, ranks: Ranks) -> Tensor:
         if not self.is_crossed:
@@ -127,23 +126,19 @@ class _Homes(NamedTuple):
         )
         return torch.cat([x, arrived.movedim(0, 2)], 2)
 
-    def whole(self, values: Tensor, ranks: Ranks) -> Tensor:
-        every = linear(values.movedim(2, 0), ranks.all_gather, ranks.reduce_scatter)
-        return take_rows(every.movedim(0, 2), self.order.at(values.device))
-
 
 @derived
 def _prepared(
     sequence: Sequence, entries: Entries, before: int, rank: int
-) -> tuple[Windows, Table, _Homes | None]:
-    tokens, shown = entries.blocks.windows(before), entries.shown()
-    tokens[~shown] = -1
+) -> tuple[Windows, Table, Table, _Homes | None]:
+    """Also where each entry is among the reduced windows of all ranks, and whether it is shown."""
+    tokens, places = entries.blocks.windows(shown := entries.shown(), before)
     kept = constant(shown[:, None, :, None])
     if sequence.layouts is None or sequence.layouts[1].is_whole:
-        return Windows.of(tokens), kept, None
+        return Windows.of(tokens), constant(places[:, None]), kept, None
     layout, length = sequence.layouts[1], entries.tokens
     (owner, slot), ranks = np.divmod(layout.slot_of.numpy(), layout.slots), layout.world_size
-    home = np.where(shown, owner[entries.positions], -1)
+    home = np.append(owner, -1)[tokens.max(2)]
     crosses = (tokens >= 0) & (owner[tokens] != home[..., None])
     reader, token = np.divmod(np.unique((home[..., None] * length + tokens)[crosses]), length)
     outgoing, incoming = owner[token] == rank, token[reader == rank]
@@ -158,9 +153,9 @@ def _prepared(
     sent, received = (
         np.bincount(x, minlength=ranks).tolist() for x in (reader[outgoing], owner[incoming])
     )
-    order = constant((home.clip(0) * own.shape[1] + nth)[:, None])
-    homes = _Homes(constant(slot[token[outgoing]]), sent, received, bool(len(token)), order)
-    return Windows.of(own), kept, homes
+    order = constant(np.take_along_axis(home.clip(0) * own.shape[1] + nth, places, 1)[:, None])
+    homes = _Homes(constant(slot[token[outgoing]]), sent, received, bool(len(token)))
+    return Windows.of(own), order, kept, homes
 
 
 @primitive
@@ -176,7 +171,8 @@ def pool(
     """Reduce each block of `size` tokens of `x`, `[batch, heads, tokens, dim]`, to one entry.
 
     Blocks restart in each document. A variant sees an entry at its block's last token, so
-    `causal()` shows the complete ones.
+    `causal()` shows the complete ones. No mask hides a token within an entry, so give padding as
+    negative `document_ids`.
 
     Args:
         reduce: Takes `windows`, `[batch, heads, blocks, before + size, dim]`, and `valid`,
@@ -193,18 +189,20 @@ def pool(
     place = Where(**where)
     sequence, ranks = place.sequence(None, x.shape[2]), place.ranks
     tokens, layouts = sequence.context.kv_len, sequence.layouts
-    require_tokens("x", x, 2, layouts[1].slots if layouts else tokens, bool(layouts))
+    with place.reporting():
+        require_tokens("x", x, 2, layouts[1].slots if layouts else tokens, bool(layouts))
     entries = Entries(sequence.blocks(size), tokens, bool(partial))
     if len(entries.blocks.start) not in (1, len(x)):
         raise ValueError(f"document_ids has {len(entries.blocks.start)} rows, but x has {len(x)}")
     place.agree(sequence, "pool", (size, before, bool(partial)), x)
     with _torch.without_dispatch_modes():
-        windows, kept, homes = _prepared(sequence, entries, before, ranks.rank)
-        upload([*windows.tables, kept, *([homes.slots, homes.order] if homes else [])], x.device)
+        windows, order, kept, homes = _prepared(sequence, entries, before, ranks.rank)
+        upload([*windows.tables, order, kept, *([homes.slots] if homes else [])], x.device)
     laid_out, valid = windows(homes.with_fetched(x, ranks) if homes else x)
     values = reduce(laid_out, valid)
     _require_entries("reduce's result", values, laid_out)
     if values.ndim != 4:
         raise ValueError(f"reduce must drop dimension 3, but returned {list(values.shape)}")
-    values = homes.whole(values, ranks) if homes else values
-    return Pooled(values.where(kept.at(x.device), 0), entries)
+    if homes:
+        values = linear(values.movedim(2, 0), ranks.all_gather, ranks.reduce_scatter).movedim(0, 2)
+    return Pooled(take_rows(values, order.at(x.device)).where(kept.at(x.device), 0), entries)

@@ -90,6 +90,7 @@ class Ranked(Chosen):
             sizes = len(call.q), ranking.groups, call.q.shape[2], count
             with torch.inference_mode(False), _torch.without_dispatch_modes():
                 self._indices = call.q.new_empty(sizes, dtype=torch.int32)
+        self._version = _torch.version(self._indices)
 
     def require_unchanged(self) -> None:
         if any(_torch.version(x) != version for x, version in self._read):
@@ -104,7 +105,7 @@ class Ranked(Chosen):
             self.require_unchanged()
             with _torch.without_dispatch_modes():
                 self._indices.copy_(self._choose())
-            self._choose = None
+            self._choose, self._version = None, _torch.version(self._indices)
 
     @property
     def scores(self) -> Tensor:
@@ -137,15 +138,17 @@ class Ranked(Chosen):
             return reduced(scores.unflatten(3, (-1, lists.width)), weights)
 
     def _blocks_at(self, site: Site) -> Blocks | None:
+        own, tokens = self.site.sequence, site.sequence.context.kv_len
+        if own.sharding != site.sequence.sharding:
+            raise ValueError("the lists were chosen on another layout; give top_k the same plan")
         if self.blocks is not None:
             require_blocks(site.sequence, self.blocks, "the lists were chosen")
         elif site.view.keys:
             raise ValueError("the lists hold single tokens, so they cannot read pooled keys")
-        elif (ranked := self.site.sequence.context.kv_len) > site.sequence.context.kv_len:
-            raise ValueError(
-                f"the lists were chosen among {ranked} keys, but k has only "
-                f"{site.sequence.context.kv_len}"
-            )
+        elif (ranked := own.context.kv_len) > tokens:
+            raise ValueError(f"the lists were chosen among {ranked} keys, but k has only {tokens}")
+        elif ranked == tokens:
+            require_blocks(site.sequence, own.blocks(tokens), "the lists were chosen")
         return self.blocks
 
 

@@ -16,6 +16,7 @@ from flexattn_zoo.parallel.collectives import gather_tokens
 from flexattn_zoo.parallel.sharded import Axis, data_axes
 from flexattn_zoo.planning.blocks import constant
 from flexattn_zoo.planning.mask import Mask
+from flexattn_zoo.planning.plan import Planned
 from flexattn_zoo.planning.program import Program
 from flexattn_zoo.runtime.arguments import checked_call
 from flexattn_zoo.runtime.launch import Prepared
@@ -23,6 +24,7 @@ from flexattn_zoo.runtime.preparing import on_plan
 from flexattn_zoo.sparse.pooling import Entries, Pooled, require_blocks
 from flexattn_zoo.sparse.where import Where, require_tokens
 from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.registry import catalog_terms
 
 Operand = Tensor | Pooled
 
@@ -46,7 +48,12 @@ class Site:
         v: Operand | None = None,
         **options: Any,
     ) -> None:
-        self.where = place = Where(**where)
+        self.where, self._planned = Where(**where), dict[Variant, Planned]()
+        with self.where.reporting():
+            self._place(q, k, v, options)
+
+    def _place(self, q: Operand, k: Operand, v: Operand | None, options: dict[str, Any]) -> None:
+        place, has_values = self.where, v is not None
         queries, keys, values = (
             x.entries if isinstance(x, Pooled) else None for x in (q, k, k if v is None else v)
         )
@@ -55,7 +62,8 @@ class Site:
         q, k, v = (x.values if isinstance(x, Pooled) else x for x in (q, k, k if v is None else v))
         names = "params", "head_offset", "num_heads", "backend"
         options |= {name: getattr(place, name) for name in names}
-        self.call = checked_call(q, k, v, data=place.own_data, **options)
+        call = checked_call(q, k, v, data=place.own_data, **options)
+        self.call = call if has_values else call._replace(v=call.k)  # autocast makes two copies
         lengths = (side.tokens if side else x.shape[2] for side, x in ((queries, q), (keys, k)))
         self.sequence = sequence = place.sequence(*lengths)
         context, layouts = sequence.context, sequence.layouts
@@ -68,6 +76,21 @@ class Site:
                 require_tokens(name, x, 2, tokens, bool(layouts))
         if queries and (context.q_len != context.kv_len or context.q_positions()[:, 0].any()):
             raise ValueError("pooled queries must span the same tokens as the keys, from offset 0")
+        if queries and len(set(sequence.sharding)) > 1:
+            raise ValueError("pooled queries must lie with the keys; leave kv_layout out")
+
+    def planned(self, variant: Variant) -> Planned:
+        """Once, so that a later call reads the same closures."""
+        if variant not in self._planned:
+            paddings = catalog_terms(variant, "padding") if self.view.keys else []
+            if any(term.arguments.get("side") == "left" for term in paddings):
+                raise ValueError(
+                    "left padding would be pooled with real tokens; use negative document_ids"
+                )
+            shape = self.call.shape
+            found = self.sequence.planned(variant, shape.batch, shape.num_heads, shape.device)
+            self._planned[variant] = found
+        return self._planned[variant]
 
     @property
     def positions(self) -> np.ndarray:
@@ -82,7 +105,8 @@ class Site:
         if layouts is None:
             return self
         given = [x for _, x in sorted(call.data.items()) if isinstance(x, Tensor)]
-        self.where.agree(self.sequence, what, [*map(str, variants)], *call[:3], *given)
+        what += f" under {' and '.join(map(str, variants))}"
+        self.where.agree(self.sequence, what, None, *call[:3], *given)
         axes, data = {n: a for v in variants for n, a in data_axes(v).items()}, dict(call.data)
         for name, x in sorted(call.data.items()):
             dim, of_queries = axes.get(name, Axis(None))
@@ -119,7 +143,7 @@ class Site:
     ) -> tuple[Prepared, list[Tensor]]:
         """`make(program, shape, *args)` as the kernel, over this call's own indices."""
         call, context, local = self.call, self.sequence.context, self.call.shape
-        planned = self.sequence.planned(variant, local.batch, local.num_heads, local.device)
+        planned = self.planned(variant)
 
         def placed(program: Program, shape: Shape) -> Any:
             shape = shape._replace(q_len=local.q_len, kv_len=local.kv_len)

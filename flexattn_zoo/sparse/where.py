@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -38,11 +39,16 @@ class Sequence(Source):
 
     context: Context
     layouts: tuple[Layout, Layout] | None = None  # of the queries and the keys, over the ranks
-    agreed: set[Hashable] = field(default_factory=set)
+    agreed: set[Any] = field(default_factory=set)
+    kept: WeakSet[Planned] = field(default_factory=WeakSet)  # those that serve many calls
 
     @derived
     def blocks(self, size: int) -> Blocks:
         return Blocks.of(self.context.kv_len, self.context.boundaries, size)
+
+    @functools.cached_property
+    def sharding(self) -> list[bytes]:
+        return [x.digest[1] for x in self.layouts or () if x.world_size > 1]
 
     @derived
     def real_queries(self, batch: int) -> int:
@@ -69,7 +75,8 @@ class Sequence(Source):
 
     @derived
     def _kept(self, keyed: _Keyed, batch: int, heads: int, device: torch.device) -> Planned:
-        return self._new(keyed.variant, batch, heads, device)
+        self.kept.add(planned := self._new(keyed.variant, batch, heads, device))
+        return planned
 
     def _new(self, variant: Variant, batch: int, heads: int, device: torch.device) -> Planned:
         variant = self.in_documents(variant)
@@ -173,6 +180,16 @@ class Where:
             context = getattr(holder, "planned", holder).context
             _of_plans[holder] = Sequence(context, getattr(holder, "layouts", None))
         return _of_plans[holder]
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Around checks that come before `agree`, where the other ranks would wait in vain."""
+        try:
+            yield
+        except Exception:
+            if self.ranks.size > 1 and self.check_ranks:
+                agreement.report_failure(self.ranks)
+            raise
 
     def agree(self, sequence: Sequence, what: str, options: Any, *tensors: Tensor) -> None:
         """Before the ranks exchange anything, so that a mismatch raises rather than hangs."""

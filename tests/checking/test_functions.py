@@ -33,7 +33,9 @@ def test_no_false_alarm_on_the_published_methods(name):
     method, keywords = METHODS[name], {"forbid": "documents"} if name == "vsa" else {}
     report = fz.check(method.ours, inputs=method.inputs(1, 100, torch.float32), **keywords)
     others = {f.topic: f.status for f in report.findings if f.status != "pass"}
-    assert others == ({"future": "note", "decoding": "skip"} if name == "vsa" else {}), report
+    expected = {"vsa": {"future": "note", "decoding": "skip"}}
+    expected["dsa, more than there are"] = {"lists": "note"}
+    assert others == expected.get(name, {}), report
 
 
 def test_vsa_fails_unless_it_may_see_the_future():
@@ -165,7 +167,7 @@ def test_unfinished_blocks_under_a_causal_mask_break_decoding():
 @pytest.mark.parametrize("given", [{}, {"cu_seqlens": [0, 30, TOKENS]}], ids=["sampled", "given"])
 def test_a_top_k_that_lacks_the_boundaries(given):
     def select(q, k, v, **where):
-        return sparse.attention(q, k, v, sparse.top_k(q, k, CAUSAL, 4), CAUSAL, **where)
+        return sparse.attention(q, k, v, sparse.top_k(q, k, CAUSAL, 4).indices, CAUSAL, **where)
 
     report = check(select, **given)
     token, query = named(report["documents"])

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import flexattn_zoo as fz
-from tests.oracle import assert_matches, with_gradients
+from tests.oracle import assert_matches, dense_attention, with_gradients
 from tests.sparse import dense
 from tests.sparse.cases import IDS, METHODS, WHOLE
 
@@ -120,6 +120,30 @@ def test_vsa_on_a_grid_that_its_cubes_do_not_divide():
     cube_of = (t // 2 * 2 + y // 4) * 2 + x // 4
     leaves = dense.randn(*[(2, 2, 90, 16)] * 4)
     assert_matches(ours, lambda *z: dense.vsa(*z, 3, cube_of)[0], leaves)
+
+
+def test_vsa_leaves_out_cubes_that_are_all_padding():
+    real = torch.arange(64)[None] < 27
+    assert_matches(
+        lambda *x: sparse.vsa(*x, 1, cube=16, real=real)[:, :, :27],
+        lambda *x: dense.vsa(*(y[:, :, :27] for y in x), 1, torch.arange(27) // 16)[0],
+        dense.randn(*[(2, 2, 64, 16)] * 4),
+    )
+
+
+def test_qsa_counts_no_key_twice_where_the_mask_is_not_causal():
+    q, k, v, index_q, index_k, _ = METHODS["qsa"].inputs(1, 30)
+    out, _ = sparse.qsa(q, k, v, index_q, sparse.pool(index_k, 4), 100, fz.prefix_lm(16))
+    visible = dense.tril(30) | (torch.arange(30) < 16)
+    torch.testing.assert_close(out, dense_attention(q, k, v, visible)[0])
+
+
+@pytest.mark.parametrize("name", ["dsa", "dsa, dense loss"])
+def test_a_second_derivative_of_the_loss_is_an_error(name):
+    leaves = METHODS[name].inputs(1, 30)
+    (grad,) = torch.autograd.grad(METHODS[name].ours(*leaves)[1], leaves[3], create_graph=True)
+    with pytest.raises(RuntimeError, match="second derivative"):
+        torch.autograd.grad(grad.square().sum() + leaves[3].sum(), leaves[3])
 
 
 @fz.score

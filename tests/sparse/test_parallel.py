@@ -1,6 +1,8 @@
 """The methods under context parallelism. Each rank compares its shard with the dense definition."""
 
+import gc
 import itertools
+import weakref
 from unittest import mock
 
 import pytest
@@ -112,8 +114,24 @@ def ranks_that_disagree():
         sparse.pool(x, 4 + rank, plan=plan)
     with pytest.raises(ValueError, match="variant"):
         sparse.top_k(x, x, fz.sliding_window(4 + rank), 2, plan=plan)
-    with pytest.raises(ValueError, match="50 tokens of this rank's shard"):
-        sparse.top_k(x[:, :, :49], x, "causal()", 2, plan=plan)
+    with pytest.raises(ValueError, match="failed on ranks" if rank else "50 tokens of this rank's"):
+        sparse.top_k(x[:, :, : 49 + rank], x, "causal()", 2, plan=plan)
+    with pytest.raises(ValueError, match="give top_k the same plan"):
+        sparse.attention(x, x, x, sparse.top_k(x, x, "causal()", 2), "causal()", plan=plan)
+    apart = fz.parallel.plan("full()", TOKENS, RANKS, layout="zigzag", kv_layout="contiguous")
+    with pytest.raises(ValueError, match="leave kv_layout out"):
+        sparse.vsa(x, x, x, x, 2, cube=5, plan=apart)
+
+
+def keeps_no_steps_graph():
+    plan, x = plan_of("contiguous", False), torch.zeros(2, 1, 50, 8)
+    slopes = torch.ones(1, requires_grad=True) * 2
+    chosen = sparse.top_k(x, x, "causal()", 2, plan=plan)
+    sparse.attention(x, x, x, chosen, fz.causal() & fz.alibi(slopes), plan=plan)
+    watched = weakref.ref(slopes)
+    del slopes
+    gc.collect()
+    assert watched() is None
 
 
 SETTINGS = [("zigzag", False), ("scattered", True)]
@@ -126,7 +144,12 @@ CHOOSERS = ["dsa", "nsa", "nsa, overlapping", "csa", "qsa", "minimax", "vsa"]
 def outcomes():
     cases = {case: (equals_the_definition, *case) for case in DEFINITIONS}
     cases |= {name: (same_choices, name, "scattered") for name in CHOOSERS}
-    others = own_lists_with_a_learned_bias, order_of_events, ranks_that_disagree
+    others = (
+        own_lists_with_a_learned_bias,
+        order_of_events,
+        ranks_that_disagree,
+        keeps_no_steps_graph,
+    )
     return launch(RANKS, cases | {f.__name__: (f,) for f in others})
 
 
@@ -140,7 +163,9 @@ def test_the_choices_are_those_of_one_process(outcomes, name):
     assert outcomes[name] == [True] * RANKS
 
 
-@pytest.mark.parametrize("name", ["own_lists_with_a_learned_bias", "ranks_that_disagree"])
+@pytest.mark.parametrize(
+    "name", ["own_lists_with_a_learned_bias", "ranks_that_disagree", "keeps_no_steps_graph"]
+)
 def test_what_the_ranks_assert_themselves(outcomes, name):
     assert outcomes[name] == [None] * RANKS
 

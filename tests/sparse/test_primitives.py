@@ -165,6 +165,34 @@ def test_a_tensor_changed_before_its_scores_are_read_is_an_error():
         chosen.scores  # noqa: B018
 
 
+def test_scores_read_the_closure_as_top_k_found_it():
+    (q, k, _), found = make_qkv(8, heads=1), []
+    for gain in dense.randn((), ()):
+        ranking = fz.from_flex(score_mod=lambda s, b, h, q, k: s * gain)  # noqa: B023
+        found.append((sparse.top_k(q, k, ranking, 8), gain))
+    for chosen, own in found:
+        torch.testing.assert_close(chosen.scores, dense.dots(q, k) * own)
+
+
+def test_short_documents_take_no_room_in_pooling():
+    sizes = []
+    cuts = [0, *range(70, 200, 2)]
+    pooled = sparse.pool(
+        torch.ones(1, 1, 198, 4),
+        64,
+        lambda x, _: sizes.append(x.shape) or x.sum(3),
+        cu_seqlens=cuts,
+    )
+    assert sizes == [(1, 1, 1, 64, 4)]
+    assert pooled.values[0, 0, :, 0].tolist() == [64] + [0] * 65
+
+
+def edited():
+    chosen = sparse.top_k(X, X, "causal()", 2)
+    chosen.indices[..., 1] = 0
+    return chosen
+
+
 X = torch.zeros(1, 2, 8, 4)
 BY_HEAD = fz.from_flex(lambda b, h, q, k: k <= q - h)
 LIST = torch.zeros(1, 1, 8, 1, dtype=torch.int64)
@@ -198,6 +226,13 @@ def attend(chosen, k=X, **where):
         (lambda: sparse.pool(X, 2, lambda x, valid: x), "drop dimension 3"),
         (lambda: sparse.pool(X[0], 2), r"\[batch, heads, tokens, dim\]"),
         (lambda: sparse.minimax(X, X, X, X, X, 2, BY_HEAD), "cannot differ by head"),
+        (lambda: sparse.minimax(X, X, X, X[:, :1], X), "each of k's 2 heads"),
+        (lambda: attend(edited()), "twice"),
+        (
+            lambda: attend(sparse.top_k(X, X, "causal()", 2), cu_seqlens=[0, 3, 8]),
+            "other documents",
+        ),
+        (lambda: sparse.top_k(X, sparse.pool(X, 2), fz.padding(5, "left"), 2), "left padding"),
         (lambda: sparse.merge(X, X), "return_lse=True"),
     ],
 )

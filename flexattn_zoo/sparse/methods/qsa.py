@@ -54,9 +54,10 @@ def qsa(
     variant = checked_variant("qsa", variant, "sinks")  # either of its parts may be empty
     ranking = only(variant, "mask") & rectified()
     chosen = by_indexer(index_q, index_k, ranking, count, where)
-    tail = restarting(variant, unfinished(index_k.size))
+    own = unfinished(index_k.size)  # a mask that is not causal lets that block be chosen too
+    listed, tail = restarting(variant, ~own), restarting(variant, own)
     out, lse = merge(
-        attention(q, k, v, chosen, variant, scale=scale, return_lse=True, **where),
+        attention(q, k, v, chosen, listed, scale=scale, return_lse=True, **where),
         attention(q, k, v, None, tail, scale=scale, return_lse=True, **where),
     )
     out = out if gate is None else out * gate.sigmoid()

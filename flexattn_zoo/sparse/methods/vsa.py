@@ -64,21 +64,25 @@ def vsa(
     reads the tokens of its `count` best cubes by those scores. `real`, `[batch, tokens]`, is false
     for the tokens that fill up a cube; their output is 0.
     """
-    pooled, reduce, fine_variant, data = (q, k, v), mean, full(), {}
+    pooled, reduce, variant = (q, k, v), mean, full()
+    of_tokens = of_cubes = where
     if real is not None:
         if real.dtype != torch.bool or real.shape not in ((1, q.shape[2]), (len(q), q.shape[2])):
             raise ValueError(
                 f"real must be boolean, {[len(q), q.shape[2]]}, got {list(real.shape)}"
             )
-        is_real, data = real[:, None, :, None], {"real": real.expand(len(q), -1)}
+        is_real = real.expand(len(q), -1)[:, None, :, None]
         q, k, v = (x.where(is_real, 0) for x in (q, k, v))
         flagged = (torch.cat([x, is_real.expand(*x.shape[:3], 1)], 3) for x in (q, k, v))
-        pooled, reduce, fine_variant = tuple(flagged), _mean_of_real, unpadded()  # type: ignore[assignment]
+        pooled, reduce, variant = tuple(flagged), _mean_of_real, unpadded()  # type: ignore[assignment]
+        shares = pool(is_real.float(), cube, partial=True, **where)
+        of_tokens, of_cubes = (
+            reading(variant, where, real=x[:, 0, :, 0])
+            for x in (is_real, shares.spread(shares.values, **where) > 0)
+        )
     queries, keys, values = (pool(x, cube, reduce, partial=True, **where) for x in pooled)
-    coarse = attention(queries, keys, values, None, full(), scale=scale, **where)
-    chosen = top_k(queries, keys, full(), count, groups=q.shape[1], scale=scale, **where)
-    fine = attention(
-        q, k, v, chosen, fine_variant, scale=scale, **reading(fine_variant, where, **data)
-    )
+    coarse = attention(queries, keys, values, None, variant, scale=scale, **of_cubes)
+    chosen = top_k(queries, keys, variant, count, groups=q.shape[1], scale=scale, **of_cubes)
+    fine = attention(q, k, v, chosen, variant, scale=scale, **of_tokens)
     out = fine + gate * queries.spread(coarse, **where)
     return out if real is None else out.where(is_real, 0)

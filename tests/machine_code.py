@@ -1,4 +1,4 @@
-"""Build flex's Triton kernels as Inductor would for a GPU, with none present, and read them.
+"""Build flex's Triton kernels and ours as for a GPU, with none present, and read them.
 
 Nothing runs, and the counts are static. The patches last for the process, so call `building` only
 in one started by `tests.ranks.launch`.
@@ -15,8 +15,11 @@ from unittest import mock
 import torch
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends import flex
+from flexattn_zoo.backends import flex, lists
+from flexattn_zoo.backends.lists import launching
 from tests.interpreter import flex_device
+
+RESULTS = {"forward": {"out", "lse"}, "score": {"scores"}, "pick": {"indices"}}
 
 
 class Built(NamedTuple):
@@ -58,6 +61,42 @@ def _read(binary):
         "LDGSTS" in sass,
         "UTMALDG" in sass,
     )
+
+
+@contextlib.contextmanager
+def building_lists(capability, keep=_read):
+    """The name of each kernel that backend `lists` would compile, and what `keep` makes of it.
+
+    Triton's own launcher decides what is a new kernel. With no `keep`, none is really compiled.
+    Results are zeros. Unlike `building`, this leaves no patch behind.
+    """
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    built, target = [], GPUTarget("cuda", capability[0] * 10 + capability[1], 32)
+    absent = mock.Mock(get_current_device=lambda: target, get_current_target=lambda: target)
+    keys, do_compile = set(), triton.JITFunction._do_compile
+
+    def note(kernel, key, *rest):
+        keys.add((kernel.__name__, key))
+        return keep and do_compile(kernel, key, *rest)
+
+    def build(kernel, grid, values, options):
+        given, before = dict(zip(kernel.arg_names, values, strict=True)), len(keys)
+        for name in RESULTS.get(kernel.__name__, ()):
+            given[name].zero_()
+        binary = kernel.warmup(*values, grid=grid, **options)
+        if len(keys) > before:
+            built.append((kernel.__name__, keep and keep(binary)))
+
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", absent),
+        mock.patch.object(triton.JITFunction, "_do_compile", note),
+        mock.patch.object(launching, "run", build),
+        mock.patch.object(lists, "_absence", lambda _: None),
+        mock.patch.object(lists.tiles, "capability", lambda _: capability),
+    ):
+        yield built
 
 
 @functools.cache

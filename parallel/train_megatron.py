@@ -126,11 +126,11 @@ def train(
             speed = micro_batches * run.shape.seq_len / (time.perf_counter() - start)
             history.append(figures | {"tokens_per_second": speed})
             if step in (1, steps) or step % max(steps // 15, 1) == 0:
-                losses = (
-                    f"{n.replace('_', ' ')} {x:6.3f}" for n, x in figures.items() if "loss" in n
-                )
+                losses = f"loss {figures['loss']:6.3f}"
+                if "selector_loss" in figures:
+                    losses += f"  selector loss {figures['selector_loss']:.2e}"
                 console.print(
-                    f"step {step:>4}/{steps}  {'  '.join(losses)}  {speed:9,.0f} tokens/s  "
+                    f"step {step:>4}/{steps}  {losses}  {speed:9,.0f} tokens/s  "
                     f"backend {backends.last_used()}"
                 )
     last = [entry["loss"] for entry in history[-max(steps // 15, 1) :]]

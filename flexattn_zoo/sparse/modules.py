@@ -242,9 +242,10 @@ class NSA(Selector, name="nsa"):
         self.keys_per_query = count * block + window
 
     def forward(self, x: Tensor, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Any:
+        options: dict[str, Any] = call.options | self.sizes | {"head_group": None}
         return nsa(
-            q, k, v, self.gates(x).sigmoid(), self.count, call.variant, **self.sizes,
-            reduce_k=self.pool_k, reduce_v=self.pool_v, **call.options | {"head_group": None},
+            q, k, v, self.gates(x).sigmoid(), self.count, call.variant,
+            reduce_k=self.pool_k, reduce_v=self.pool_v, **options,
         )  # fmt: skip
 
 

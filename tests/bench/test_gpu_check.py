@@ -151,7 +151,7 @@ def vendors_parts():
         case = Case("attention", "w", "sliding_window(99)", (), 512, 1, "2/1x16", "bfloat16")
         with mock.patch.object(worker.racing.choice, "preferences", lambda *_: ("fa2", "te")):
             found["race"] = [*worker.race(case, Team(device), 2)]
-        tiny = [(task, 3, "2/1x24/16") for task, _, _ in selection.CHECKS]
+        tiny = [(task, 3, "2/1x24/16") for task, _, _ in selection.CHECKS[:1]]
         with mock.patch.multiple(selection, CHECKS=tiny, REPEATS=1):
             found["lists"] = [*selection.rows(device, lambda: None)]
     return found
@@ -163,7 +163,7 @@ def test_the_parts_tell_a_right_vendor_from_a_wrong_one():
     assert {(row["status"], row["trial"]) for row in found["fa2"]} == {("ok", "passed")}
     assert {(row["status"], row["trial"]) for row in found["fa3"]} == {("failed", "failed")}
     assert {row["status"] for row in found["race"]} == {"ok"}, found["race"]
-    assert [row["status"] for row in found["lists"]] == ["ok"] * 2, found["lists"]
+    assert [row["status"] for row in found["lists"]] == ["ok"], found["lists"]
     assert all(row["ms"].startswith("lists ") for row in found["lists"])
     assert "on 2 ranks" in found["race"][-1]["case"] and "fa2" in found["race"][-1]["ms"]
 

@@ -214,6 +214,25 @@ def learned_selection(name):
     return Outcome(got, step(1, CPU, "reference")[0], counts)
 
 
+def sharded_selection(name, tokens):
+    """A rank's warm step. Its shard ends in padding, and it needs only some of the keys."""
+    device, rank, method = install(), dist.get_rank(), METHODS[name]
+    plan = fz.parallel.plan("documents()", tokens, 2, cu_seqlens=[0, 2, tokens], device=device)
+
+    def step(device, backend):
+        tensors = method.inputs(1, tokens, torch.float32)
+        leaves = [plan.shard(x.detach(), rank, x.ndim - 2).to(device) for x in tensors]
+        with counting() as counts:
+            leaves = [x.requires_grad_() for x in leaves]
+            out, loss = method.ours(*leaves, plan=plan, backend=backend, check_ranks=False)
+            grads = torch.autograd.grad(out.square().sum() + loss, leaves)
+        return {str(n): x.detach().cpu() for n, x in enumerate((out, loss, *grads))}, counts
+
+    step(device, "auto")
+    got, counts = step(device, "auto")
+    return Outcome(got, step(CPU, "tiled")[0], counts)
+
+
 def a_wrong_kernel_fails_its_trial():
     """Each kernel of `lists` in turn gets a wrong argument, as if it had been miscompiled."""
     device, run = install(), launching.run

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.device import calls
-from tests.device.limits import MOBA, NEW_PLAN, SHARDED, WARM
+from tests.device.limits import DSA, MOBA, NEW_PLAN, SHARDED, WARM
 
 pytestmark = pytest.mark.slow
 
@@ -65,7 +65,8 @@ APART = {  # these count the ranks' comparison too
     "whole keys": (SHARDED._replace(comparisons=1), "documents()", "whole"),
 }
 CASES |= {name: (calls.sharded_apart, *case[1:]) for name, case in APART.items()}
-CALLS |= APART
+CALLS |= APART | {"dsa": (DSA._replace(launches=70),)}
+CASES["dsa"] = (calls.sharded_selection, "dsa", 7)
 CASES |= {name: case[2] for name, case in MODELS.items()}
 CASES["gates"] = (calls.in_megatron, "gates_on_the_device")
 CASES["training"] = (calls.in_megatron, "training", STEPS)

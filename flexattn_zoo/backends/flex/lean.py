@@ -23,7 +23,8 @@ SIGN = -(2**31)
 
 @derived
 def leanest(mask: Mask) -> Expr:
-    if "h" in mask.expr.reads or all(map(_slope, conjuncts(mask.expr))):
+    is_known = not mask.lists_first_tiles_only  # or only the device has its tables
+    if not is_known or "h" in mask.expr.reads or all(map(_slope, conjuncts(mask.expr))):
         return mask.expr
     loads_keys = any(n.op == "lookup" and "k" in n.reads for n in walk(mask.expr))
     ranges = mask.ranges if loads_keys else from_formula(mask.expr, mask.shape)

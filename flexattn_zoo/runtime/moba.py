@@ -26,8 +26,8 @@ def choosing(lists: Lists, shape: Shape) -> Lists:
     blocks = lists.blocks
     tokens, places = blocks.windows(blocks.stop - blocks.start == blocks.size)
     windows, order = Windows.of(tokens), constant(places[:, None])
-    first = np.take_along_axis(blocks.first, lists.own, 1)
-    first, own = (per_index(constant(x), B, Q) for x in (first, lists.own))
+    firsts = np.take_along_axis(blocks.first, lists.own, 1)
+    first, own = (per_index(constant(x), B, Q) for x in (firsts, lists.own))
     gating = shape._replace(kv_len=blocks.count, dtype=torch.float32, scale=1.0, dropout_p=0.0)
     earlier = planned((first <= K) & (own > K), gating.pairs)
     ranking = Ranking(lists.count, shape.heads, always=planned(apply("eq", K, own), gating.pairs))

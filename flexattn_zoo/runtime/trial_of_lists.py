@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.backends import lists as backend
-from flexattn_zoo.backends.kernel import Saved, Shape
+from flexattn_zoo.backends.kernel import Kernel, Saved, Shape
 from flexattn_zoo.backends.lists.passes import LEAST_SHARING, sharing
 from flexattn_zoo.backends.tiled import gathering
 from flexattn_zoo.formula.expr import SCORE, K, Q, apply
@@ -94,16 +94,16 @@ def _of_scores(shape: Shape, groups: int, width: int) -> Iterator[str | None]:
         for sizes in (*shape.sizes[:2], rows)
     )
     exact = shape._replace(dtype=torch.float64, device=CPU, is_cuda=False)
-    results = []
-    for make, place in ((backend.scores, shape), (gathering.Scores, exact)):
-        kernel, slots = make(program, place), Slots(place.device)
-        *qkv, upstream = (x.to(place.device, place.dtype) for x in (q, k, k, grad))
-        out = kernel.forward(*qkv, slots).out
+
+    def results(kernel: Kernel, place: Shape) -> list[Tensor]:
+        x, y, upstream = (t.to(place.device, place.dtype) for t in (q, k, grad))
+        out = kernel.forward(x, y, y, slots := Slots(place.device)).out
         saved = Saved(out, out, upstream.to(out.dtype), None)
-        results.append(
-            [out, *(kernel.backward(*qkv, slots, saved)[:2] if shape.needs_grad else ())]
-        )
-    yield trial.mismatch(("score", "score's dq", "score's dk"), *results, shape.dtype)
+        return [out, *(kernel.backward(x, y, y, slots, saved)[:2] if shape.needs_grad else ())]
+
+    got = results(backend.scores(program, shape), shape)
+    wanted = results(gathering.Scores(program, exact), exact)
+    yield trial.mismatch(("score", "score's dq", "score's dk"), got, wanted, shape.dtype)
 
 
 def _of_selection(
@@ -124,8 +124,8 @@ def _of_selection(
         tuple(1.0 + n % 2 for n in range(taps)),
         Mask(apply("eq", K, Q * 9), pairs) if forces else None,
     )
-    there = (x.to(shape.device) for x in (q, k))
-    got = backend.selection(program, shape, ranking).choose(*there, Slots(shape.device))
+    selection, device = backend.selection(program, shape, ranking), shape.device
+    got = selection.choose(q.to(device), k.to(device), Slots(device))
     on_host = gathering.Sorting(program, shape._replace(device=CPU, is_cuda=False), ranking)
     if not torch.equal(got.cpu(), on_host.choose(q, k, Slots(CPU))):
         yield "it chose other keys than a stable sort"

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import flexattn_zoo as fz
-from flexattn_zoo.backends.lists import selecting
+from flexattn_zoo.backends.lists import selecting, tiles
 from tests.backends import cases
 from tests.interpreter import ENVIRONMENT, lists_device
 from tests.oracle import assert_matches, dense_attention, indices, make_qkv, with_gradients
@@ -60,7 +60,8 @@ def everything_at_once():
         return dense_attention(*x[:3], visible, change, keep=keep.to(x[0]) / 0.75)
 
     leaves = [*qkv(2, 150, batch=2, heads=6, kv_heads=2, dim=40, v_dim=20), *tables]
-    assert_matches(ours, dense, leaves)
+    with mock.patch.object(tiles, "capability", lambda _: (8, 0)):  # the other cases get an H100's
+        assert_matches(ours, dense, leaves)
 
 
 def the_latent_form():

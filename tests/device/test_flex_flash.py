@@ -88,7 +88,7 @@ REFUSED = {
     "learned table": learned,
     "largest logits": lambda: {"return_max_logits": True},
     "deterministic": dict,
-    "moba": lambda: {"variant": "moba(64, 2)"},
+    "which keys were chosen": lambda: {"variant": "moba(64, 2)"},
     "cannot write `round`": lambda: {"variant": fz.from_flex(None, rounded)},
     "compute capability": dict,
 }

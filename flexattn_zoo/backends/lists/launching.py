@@ -80,7 +80,7 @@ def of_matrices(align: int, **matrices: Tensor) -> Arguments:
 
 
 def laid_out_like(q: Tensor, size: int) -> Tensor:
-    order = [*sorted(range(3), key=lambda dim: -q.stride(dim)), 3]
+    order = [*sorted(range(3), key=q.stride().__getitem__, reverse=True), 3]
     return q.new_empty_strided(sizes := (*q.shape[:3], size), dense_strides(sizes, order))
 
 

@@ -73,6 +73,7 @@ class _Pass:
             **{"WIDTH": lists.width, "BLOCKS": bool(self.blocks), "RUNS": bool(self.runs)},
             **{"SHARED": is_shared, "UNEVEN": "h" in reads or (is_shared and "q" in reads)},
             **{"DROPS": bool(owner.keep), "ATTENDS": owner.attends},
+            "TALL": tiles.capability(shape)[0] in (9, 10, 11),
             "boost": 1 / (1 - shape.dropout_p) if owner.keep else 1.0,
             "limit": self.blocks.count if self.blocks else shape.kv_len,
             "block_stride": self.blocks.count * (len(self.blocks.start) > 1) if self.blocks else 0,

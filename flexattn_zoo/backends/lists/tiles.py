@@ -65,6 +65,7 @@ def fitting(shape: Shape, work: str, rows: int, is_latent: bool = False) -> Tile
         for keys, stages in (*STREAMS[work], *[(LEAST, 1)] * (height == LEAST)):
             # Older tensor instructions take their operands from registers, which is one stage.
             buffers = stages - ((keys if work == "score" else height) < 64) + copies - 1
+            buffers += 2 * (capability(shape)[0] in (10, 11) and height >= 64 and work == "forward")
             streamed = buffers * keys * (qk + v * (not is_latent)) * size
             rearranged = 4 * keys * (max(qk, v) if is_backward or stages == 1 else height * copies)
             sums = (height + keys) * qk + keys * v if is_backward else height * (v + keys)

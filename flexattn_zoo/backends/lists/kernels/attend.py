@@ -126,12 +126,17 @@ def forward(
 @triton.jit
 def _push(
     totals, at, is_key, weights, rows, factor,
-    FIRST: tl.constexpr, SIZE: tl.constexpr, PASS: tl.constexpr,
+    FIRST: tl.constexpr, SIZE: tl.constexpr, TALL: tl.constexpr, PASS: tl.constexpr,
 ):  # fmt: skip
-    """Add `weights.T @ rows` to the keys `at`. Transposed, it is tall enough for `wgmma`."""
-    zeros = tl.full([rows.shape[1], weights.shape[1]], 0, tl.float32)
+    """Add `weights.T @ rows` to the keys `at`."""
+    if TALL:  # the newer tensor instructions need 64 rows, and the older ones spill this way round
+        zeros = tl.full([rows.shape[1], weights.shape[1]], 0, tl.float32)
+        grads = tl.trans(product(tl.trans(rows), weights, zeros))
+    else:
+        zeros = tl.full([weights.shape[1], rows.shape[1]], 0, tl.float32)
+        grads = product(tl.trans(weights), rows, zeros)
     places, exists = channels(at * SIZE, is_key, FIRST, rows.shape[1], SIZE)
-    add(totals, places, tl.trans(product(tl.trans(rows), weights, zeros)) * factor, exists, PASS)
+    add(totals, places, grads * factor, exists, PASS)
 
 
 @kernel
@@ -145,7 +150,7 @@ def backward(
     dq_b: tl.int64, dq_h: tl.int64, dq_t: tl.int64,
     q_len, kv_len, list_count, count, limit, block_stride, run_count, has_grad_lse, scale, boost,
     KNOWN: tl.constexpr, MASK: tl.constexpr, CHANGE: tl.constexpr, KEEP: tl.constexpr,
-    PULL: tl.constexpr,
+    PULL: tl.constexpr, TALL: tl.constexpr,
     HEADS: tl.constexpr, PER_KEY: tl.constexpr, PER_LIST: tl.constexpr, TEAM: tl.constexpr,
     SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr, ALIGN: tl.constexpr,
     V_SIZE: tl.constexpr, V_PADDED: tl.constexpr, LATENT: tl.constexpr,
@@ -214,17 +219,18 @@ def backward(
                 keep = KEEP(tables, known, key[None, :])
                 kept, grad = tl.where(keep, weights, 0.0), tl.where(keep, grad * boost, 0.0)
             grad = weights * (grad - delta[:, None])
-            _push(dv, lane + key, is_key, kept.to(upstream.dtype), upstream, boost, 0, V_SIZE, PASS)
+            kept = kept.to(upstream.dtype)
+            _push(dv, lane + key, is_key, kept, upstream, boost, 0, V_SIZE, TALL, PASS)
         else:
             grad = tl.load(grad_scores + first + tl.arange(0, KEYS), is_key, 0.0)[None, :]
         grad = PULL(tables, known, key[None, :], score, grad, visible, totals, PASS)
         grad = tl.where(visible, grad, 0.0).to(q_front.dtype)
 
         dq_front = product(grad, k_front, dq_front)
-        _push(dk, lane + key, is_key, grad, q_front, scale, 0, SIZE, PASS)
+        _push(dk, lane + key, is_key, grad, q_front, scale, 0, SIZE, TALL, PASS)
         if BACK > 0:
             dq_back = product(grad, k_back, dq_back)
-            _push(dk, lane + key, is_key, grad, q_back, scale, FRONT, SIZE, PASS)
+            _push(dk, lane + key, is_key, grad, q_back, scale, FRONT, SIZE, TALL, PASS)
         ahead = first + KEYS + tl.arange(0, KEYS)
         keys = _shown(source, ahead, tables, known, MASK, WIDTH, BLOCKS, UNEVEN)
 

@@ -202,22 +202,6 @@ def test_encoders_keep_their_own_windows(family):
     close(*(m(tokens(), attention_mask=mask).last_hidden_state[mask.bool()] for m in models))
 
 
-def test_a_multimodal_model_keeps_its_vision_tower_and_refuses_to_lose_its_image_mask():
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 8}
-    config = transformers.Gemma3Config(
-        text_config=SIZES | {"sliding_window": 5},
-        vision_config=vision | {"num_attention_heads": 2, "patch_size": 4},
-        mm_tokens_per_image=4,
-    )
-    eager = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
-    ours = with_flex_attention(copy.deepcopy(eager), "causal()")
-    assert ours.config.vision_config._attn_implementation == "eager"
-    types = torch.zeros(2, 13, dtype=torch.int64)
-    close(*(model(tokens(), token_type_ids=types).last_hidden_state for model in (ours, eager)))
-    with pytest.raises(ValueError, match="an image's tokens"):
-        ours(tokens(), token_type_ids=types + (K < 4))
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_and_parameters_repeat_under_checkpointing(reentrant):
     model = with_flex_attention(tiny(attention_dropout=0.5), "causal() & sinks()")
@@ -301,9 +285,9 @@ def test_what_cannot_be_honoured_is_refused(family, config, call, message):
         with_flex_attention(tiny(family), config)(tokens(), **call)
 
 
-def test_cross_attention_and_unknown_inputs_are_refused():
-    with pytest.raises(ValueError, match="cross-attention"):
-        with_flex_attention(tiny("gpt2", add_cross_attention=True), "causal()")
+def test_unknown_inputs_are_refused():
+    with pytest.raises(ValueError, match="cross= was given, but LlamaForCausalLM has no such"):
+        with_flex_attention(tiny(), "causal()", cross="full()")
     with pytest.raises(TypeError, match="transformers model"):
         with_flex_attention(torch.nn.Linear(1, 1), "causal()")
 
@@ -373,6 +357,10 @@ def seq2seq(family, kind="AutoModel"):
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 32}
     if family == "t5":
         sizes = {"vocab_size": 64, "d_model": 32, "d_ff": 32, "num_heads": 4, "num_layers": 2}
+    if family == "whisper":
+        sizes |= {"num_mel_bins": 4, "max_source_positions": 13, "begin_suppress_tokens": None}
+    sizes |= {"decoder_start_token_id": 1, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes)
     return getattr(transformers, kind).from_config(config, attn_implementation="eager").eval()
 
@@ -387,14 +375,11 @@ def test_an_encoder_takes_a_variant_and_its_decoder_stays_as_it_is(family):
     inputs = {"attention_mask": mask, "decoder_input_ids": tokens(2, 5)}
     expected = eager(encoder_outputs=encoded, **inputs)
     close(ours(tokens(), **inputs).last_hidden_state, expected.last_hidden_state)
-    for part in (ours, ours.get_decoder()):
-        with pytest.raises(ValueError, match=r"cross-attention.*get_encoder\(\)"):
-            with_flex_attention(part, "causal()")
 
 
-def test_a_decoder_alone_works_until_it_is_given_an_encoders_states():
+def test_a_decoder_alone_works_with_and_without_an_encoders_states():
     eager = seq2seq("bart", "AutoModelForCausalLM")
     ours = with_flex_attention(copy.deepcopy(eager), "causal()")
     close(ours(tokens()).logits, eager(tokens()).logits)
-    with pytest.raises(ValueError, match="without encoder_hidden_states"):
-        ours(tokens(), encoder_hidden_states=torch.randn(2, 13, 32), use_cache=False)
+    inputs = {"encoder_hidden_states": torch.randn(2, 9, 32), "use_cache": False}
+    close(ours(tokens(), **inputs).logits, eager(tokens(), **inputs).logits)

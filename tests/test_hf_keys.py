@@ -148,7 +148,7 @@ def test_documents_whose_ids_start_above_zero_stay_apart_with_a_cache(family):
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 def test_a_cache_that_drops_keys_which_are_read_is_refused(variant, kind):
     if kind == "dynamic":
-        model, cache = tiny(sliding_window=8), None  # Llama's cache heeds that, its mask does not
+        model, cache = tiny(), sliding_cache(8)
     else:
         model, cache = tiny(), sliding_cache(8, "StaticCache", max_cache_len=16)
     with pytest.raises(ValueError, match=r"dropped its first 1 keys.*DynamicCache\(\)"):

@@ -1,5 +1,14 @@
 """Any variant inside a `transformers` model."""
 
-from flexattn_zoo.hf.model import with_flex_attention
+import importlib
+from typing import Any
 
-__all__ = ["with_flex_attention"]
+from flexattn_zoo.hf.model import from_pretrained, with_flex_attention
+
+__all__ = ["ShrinkingCache", "from_pretrained", "with_flex_attention"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ShrinkingCache":  # its base class would load transformers
+        return importlib.import_module("flexattn_zoo.hf.cache").ShrinkingCache
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,32 +1,117 @@
-"""Read back a variant's learned parameters, which `from_pretrained` has no place for."""
+"""Store a variant in a model's config, and read it back with its learned parameters."""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from flexattn_zoo.config import Config, load_config
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.text import parse
+
+KEY = "flexattn_zoo"  # in config.json
+PLACE = ("cache_dir", "local_files_only", "revision", "subfolder", "token")  # of a download
+_OPTIONS = ("backend", "allow_future")
+
+# Cross-attention modules share their class with self-attention; only their names differ.
+_CROSS = re.compile(r"cross_?att|encoder_att|encoder_decoder_att|EncDecAtt")
 
 
-def load_parameters(
-    model: nn.Module, layers: Mapping[nn.Module, nn.Module], folder: str | os.PathLike[str]
-) -> None:
-    """Fill `layers`, which are about to become children of the attention modules that key them."""
+class Saved(NamedTuple):
+    name: str | os.PathLike[str]
+    parameters: dict[str, Tensor]
+
+
+def is_cross(path: str) -> bool:
+    return bool(_CROSS.search(path))
+
+
+def stored(settings: Mapping[str, Config]) -> dict[str, Any]:
+    """A variant that text cannot spell is only named, so that saving the weights still works."""
+    found = {}
+    for name, config in settings.items():
+        key = "variant" if all(map(_has_text, config.variants)) else "unsaved"
+        options = {option: getattr(config, option) for option in _OPTIONS}
+        found[name] = {key: [str(variant) for variant in config.variants], **options}
+    return found
+
+
+def _has_text(variant: Variant) -> bool:
+    with contextlib.suppress(ValueError):
+        return parse(str(variant)) == variant
+    return False
+
+
+def settings_from(entry: Any, name: str | os.PathLike[str]) -> dict[str, Config]:
+    """Only expressions are read: a config's `imports` and paths would run what a folder names."""
+    way_out = (
+        "load the model as usual, then call with_flex_attention(model, variant, checkpoint=...)"
+    )
+    if entry is None:
+        raise ValueError(f"{name} was saved without a variant; {way_out}")
+    settings = {}
+    parts = entry if isinstance(entry, dict) and "variant" in entry else {None: None}
+    for part, config in parts.items():
+        if isinstance(config, dict) and "unsaved" in config:
+            raise ValueError(
+                f"the variant of {name}, {config['unsaved']}, could not be saved, since it holds "
+                f"a tensor or a function that fz.mask or fz.score has not registered; {way_out}"
+            )
+        is_known = isinstance(config, dict) and config.keys() <= {"variant", *_OPTIONS}
+        if part not in ("variant", "encoder", "cross") or not is_known:
+            raise ValueError(f"{KEY} in the config of {name} is not as it was saved; {way_out}")
+        try:
+            settings[part] = load_config(config)
+        except ValueError as error:
+            raise ValueError(f"cannot restore the variant of {name}: {error}") from None
+    return settings
+
+
+def read(name: str | os.PathLike[str], place: Mapping[str, Any] | None = None) -> Saved:
+    """From a folder; with a `place`, also from the hub."""
     from safetensors import safe_open
 
-    files = sorted(Path(folder).expanduser().glob("*.safetensors"))
+    folder = Path(name).expanduser() / (place or {}).get("subfolder", "")
+    files = sorted(folder.glob("*.safetensors"))
+    if place is not None and not folder.exists():
+        files = _downloaded(str(name), place)
     if not files:
-        raise ValueError(f"checkpoint must be a folder that save_pretrained wrote, got {folder}")
-    saved: dict[str, torch.Tensor] = {}
+        raise ValueError(f"checkpoint must be a folder that save_pretrained wrote, got {name}")
+    saved: dict[str, Tensor] = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             keys = tensors.keys()
-            saved |= {_place(k): tensors.get_tensor(k) for k in keys if ".flex_attention." in k}
+            saved |= {key: tensors.get_tensor(key) for key in keys if ".flex_attention." in key}
+    return Saved(name, saved)
+
+
+def _downloaded(name: str, place: Mapping[str, Any]) -> list[Path]:
+    from transformers.utils import cached_file
+
+    def fetched(file: str) -> Path:
+        return Path(cached_file(name, file, **place) or "")
+
+    try:
+        return [fetched("model.safetensors")]
+    except OSError:
+        index = json.loads(fetched("model.safetensors.index.json").read_text())
+        return [fetched(file) for file in sorted(set(index["weight_map"].values()))]
+
+
+def load_parameters(model: nn.Module, layers: Mapping[Any, Any], checkpoint: Saved) -> None:
+    """Fill `layers`, which are about to become children of the attention modules that key them."""
+    has_parts = any(layer.site.parts for layer in layers.values())
+    saved = {_place(key, has_parts): x for key, x in checkpoint.parameters.items()}
     wanted = {
-        _place(f"{path}.{name}"): parameter
+        _place(f"{path}.{name}", has_parts): parameter
         for path, module in model.named_modules()
         if module in layers
         for name, parameter in layers[module].named_parameters()
@@ -35,14 +120,15 @@ def load_parameters(
         theirs, ours = (list(x[place].shape) if place in x else "absent" for x in (saved, wanted))
         if theirs != ours:
             raise ValueError(
-                f"{place} is {theirs} in {folder} and {ours} in the variant; give the variant "
-                "that the model was saved with"
+                f"{place} is {theirs} in {checkpoint.name} and {ours} in the variant; give the "
+                "variant that the model was saved with"
             )
     with torch.no_grad():
         for place, parameter in wanted.items():
             parameter.copy_(saved[place])
 
 
-def _place(key: str) -> str:
+def _place(key: str, has_parts: bool) -> str:
     """The rest of a key depends on the model's head, and may be renamed when it is saved."""
-    return key.rpartition(".")[2] + " of layer " + ".".join(re.findall(r"\b\d+\b", key))
+    part = "cross " if is_cross(key) else "encoder " * (has_parts and "decoder" not in key)
+    return f"{key.rpartition('.')[2]} of {part}layer " + ".".join(re.findall(r"\b\d+\b", key))

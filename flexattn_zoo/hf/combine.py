@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.hf.masks import ModelMask
+from flexattn_zoo.planning.clauses import clauses
 from flexattn_zoo.planning.documents import Boundaries
 from flexattn_zoo.variants import catalog
-from flexattn_zoo.variants.algebra import Variant
-from flexattn_zoo.variants.annotations import PerToken
+from flexattn_zoo.variants.algebra import Documents, Variant
+from flexattn_zoo.variants.annotations import PerPair, PerToken
 from flexattn_zoo.variants.catalog.logits import SINKS
 from flexattn_zoo.variants.definition import Definition
 from flexattn_zoo.variants.registry import catalog_terms, in_catalog
@@ -57,6 +58,29 @@ def model_chunks(
 @_mask
 def no_padding(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, real: PerToken) -> Tensor:
     return real[b, k]
+
+
+@_mask
+def model_blocks(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, block: PerToken) -> Tensor:
+    return (block[b, q] == block[b, k]) & (block[b, q] >= 0)
+
+
+@functools.partial(Definition, kind="score")
+def model_bias(
+    score: Tensor, b: Tensor, h: Tensor, q: Tensor, k: Tensor, *, position_bias: PerPair
+) -> Tensor:
+    return score + position_bias[b, h, q, k]
+
+
+def widened(variant: Variant, more: Variant) -> Variant:
+    """Also showing what the mask `more` shows. Score changes and sinks apply there too."""
+    masks, rest = list[Variant](), list[Variant]()
+    for clause in clauses(variant):
+        if clause.kind == "moba":
+            raise ValueError("moba is causal, and this model's image tokens see later ones")
+        part = Documents(clause.variant) if clause.packed else clause.variant
+        (masks if clause.kind == "mask" else rest).append(part)
+    return joined([joined(masks) | more, *rest]) if masks else variant
 
 
 def joined(parts: Iterable[Variant]) -> Variant:
@@ -135,8 +159,9 @@ def model_limits(variant: Variant, mask: ModelMask, positions: Tensor | None) ->
 
 def report_lost_reach(variant: Variant, mask: ModelMask, ids: Tensor | None) -> None:
     """Some patterns exist for their distant keys, which the model's window or chunks hide."""
-    terms = [term for name in _FAR_REACHING for term in catalog_terms(variant, name)]
-    if not terms or mask.reach is None:
+    if mask.reach is None:
+        return
+    if not (terms := [term for name in _FAR_REACHING for term in catalog_terms(variant, name)]):
         return
     documents = None if ids is None else Boundaries.from_ids(ids, mask.end)
     longest = mask.end if documents is None else (documents.end - documents.start).max()

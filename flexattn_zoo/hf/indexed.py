@@ -116,13 +116,13 @@ class StandIn:
         q, k, weight = _projected(self.host, hidden_states, q_resid, position_embeddings)
         if cache is not None:
             k = _with_cached(indexer, k, cache, attention_mask, mask.end, mask.real is not None)
-        like_query = hidden_states[:, None].expand(-1, layer.heads, -1, -1)
-        step = layer.step(layer.variant, (), mask, like_query, self.inputs)
+        like_query = hidden_states[:, None].expand(-1, layer.site.heads, -1, -1)
+        step = layer.site.step(layer.variant, (), mask, like_query, self.inputs)
         ranking = only(step.variant, "mask") & lightning()
         where = {
             "plan": step.plan,
             "params": dict(layer.named_parameters()),
-            "backend": layer.settings.backend,
+            "backend": layer.site.settings.backend,
         }
         data = {"index_weight": step.queries(weight[:, None])[:, 0]}
         q, k = step.queries(q), step.keys(k[:, None])
@@ -137,6 +137,7 @@ class StandIn:
         if mask.chosen is None or mask.chosen.indices is not indices:
             mask.chosen = sparse.Chosen(indices)  # an earlier layer's, as recomputation brings them
         options["position_ids"] = self.inputs.get("position_ids")
+        self.layer.find_shard(self.host, q)
         if self.up is None:
             return self.layer(q, k, v, mask, **options), None
         absorbed = torch.einsum("bhtd,rhd->bhtr", q[..., :plain], self.up[..., :plain])

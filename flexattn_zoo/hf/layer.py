@@ -3,181 +3,199 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flexattn_zoo import sparse
-from flexattn_zoo.config import Config
+from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.functional import attend
 from flexattn_zoo.hf import combine
-from flexattn_zoo.hf.masks import ModelMask
-from flexattn_zoo.hf.positions import packed_documents
-from flexattn_zoo.hf.step import Step, plan_step
+from flexattn_zoo.hf.handle import INPUTS, Handle
+from flexattn_zoo.hf.shards import Shard
+from flexattn_zoo.hf.shrinking import take_turn
+from flexattn_zoo.hf.site import BIAS, DATA, Site
+from flexattn_zoo.planning import tickets
+from flexattn_zoo.planning.ownership import captured_by
 from flexattn_zoo.runtime.arguments import checked_call
-from flexattn_zoo.variants import catalog
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
-from flexattn_zoo.variants.registry import suggestion
+from flexattn_zoo.runtime.operators import launch_traced
+from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.variants.registry import in_catalog
 
 
 class FlexLayer(nn.Module):
     """A child of the model's attention module, which owns the variant's learnable parameters."""
 
-    def __init__(self, settings: Config, index: int, host: Any, is_cross: bool) -> None:
+    def __init__(self, site: Site, host: Any) -> None:
         super().__init__()
-        self.settings, self.index, self.is_cross = settings, index, is_cross
-        self.variant = settings.variant_for(index)
+        self.site, self.variant = site, site.variant
         combine.refuse_second_temperature(self.variant, host)
-        config = host.config
-        if getattr(config, "is_heterogeneous", False):
-            config = config.per_layer_config[index]
-        self.heads = config.num_attention_heads
-        self.is_causal = getattr(host, "is_causal", False)
         self.host_words = _words_in(inspect.unwrap(type(host).forward).__code__.co_consts)
         has_sinks = "s_aux" in self.host_words and getattr(host, "sinks", None) is not None
         like = next((p for p in host.parameters() if p.is_floating_point()), torch.empty(0))
         before = getattr(host, "flex_attention", None)
+        self.head_dims: dict[str, int | None] = {}
         for key, declared in self.variant.params().items():
             if key == combine.SINKS and has_sinks:
                 continue
-            initial, trained = declared.create(self.heads).to(like), getattr(before, key, None)
+            initial = declared.create(site.heads).to(like.device, like.dtype)
+            trained = getattr(before, key, None)
             fits = trained is not None and trained.shape == initial.shape
             self.register_parameter(key, trained if fits else nn.Parameter(initial))
+            self.head_dims[key] = declared.head_dim
+        self.holds_trained = _holds_trained(self.variant)
+        self.shard = Shard.of(host)
+        self.is_agreed = False
+        self.ticket = tickets.issue(site)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.ticket = tickets.issue(self.site)
 
     def extra_repr(self) -> str:
         return str(self.variant)
 
-    @torch.compiler.disable
+    def find_shard(self, host: nn.Module, query: Tensor) -> None:
+        """The model may have been split after it got its variant."""
+        if query.shape[1] != self.site.heads and not self.is_agreed:
+            self.agree(Shard.of(host))
+
+    @torch.compiler.disable(reason="call with_flex_attention after splitting the model")
+    def agree(self, shard: Shard | None) -> None:
+        self.shard, self.is_agreed = shard, True
+        for parameter in self.parameters() if shard else ():
+            shard.agree(parameter)  # type: ignore[union-attr]
+
     def forward(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: ModelMask | Tensor | None = None,
+        attention_mask: Any = None,
         *,
         dropout: float = 0.0,
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
-        position_bias: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cu_seq_lens_q: Tensor | None = None,
-        cu_seq_lens_k: Tensor | None = None,
         is_causal: bool | None = None,
-        flex_data: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Tensor:
         """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`."""
-        self._refuse_unknown(query, options)
-        params = {name: getattr(self, name, None) for name in self.variant.params()}
-        variant = combine.with_softcap(self.variant, softcap)
-        if s_aux is not None:
-            variant, params[combine.SINKS] = combine.with_sinks(variant), s_aux
-        mask = self._described(attention_mask, query, key, is_causal)
-        given = combine.dense_terms(attention_mask) if isinstance(attention_mask, Tensor) else []
-        if position_bias is not None:
-            given.append(catalog.bias(_over_all_slots(position_bias, mask)))
-        inputs = {"position_ids": position_ids, "cu_seq_lens_q": cu_seq_lens_q} | mask.layer_inputs
-        inputs |= {} if flex_data is None else {"flex_data": flex_data}
-        step = self.step(variant, given, mask, query, inputs, isinstance(attention_mask, Tensor))
-        qkv = step.queries(query), step.keys(key), step.keys(value)
+        self._refuse_unknown(options)
+        inputs = {
+            n: options[n] for n in (*INPUTS, BIAS, "flex_decoded") if options.get(n) is not None
+        }
+        if isinstance(attention_mask, Handle):
+            inputs |= attention_mask.inputs
+        elif isinstance(attention_mask, Tensor):
+            inputs["dense"] = attention_mask
+        if "flex_data" in inputs:
+            inputs["flex_data"] = self.site.of_part(inputs["flex_data"])
+        params = {name: getattr(self, name) for name in self.head_dims}
         keywords: dict[str, Any] = {
             "params": params,
             "scale": None if scaling is None else float(scaling),
             "dropout_p": dropout,
-            "backend": self.settings.backend,
+            "backend": self.site.settings.backend,
         }
+        if s_aux is not None:
+            params[combine.SINKS] = s_aux
+        if query.shape[1] != self.site.heads or (self.shard and self.shard.is_repeated):
+            keywords |= self._for_shard(query.shape[1], params, inputs)
+        own = softcap, s_aux is not None, self.site.is_causal if is_causal is None else is_causal
+        is_trained = self.holds_trained or ("dense" in inputs and attention_mask.requires_grad)
+        way = self._traced if torch.compiler.is_compiling() and not is_trained else self._eager
+        return way((query, key, value), attention_mask, inputs, own, keywords)
+
+    @torch.compiler.disable(reason="declare what the variant trains with fz.param, or as flex_data")
+    def _eager(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
+        site, (query, key, value) = self.site, qkv
+        variant, keys = site.with_models(*own[:2]), key.shape[2]
+        mask = tickets.redeem(mask.ticket) if isinstance(mask, Handle) else mask
+        mask, gone = site.described(mask, query, keys, own[2]), ()
+        if mask.cache is not None:
+            call = keywords.get("head_offset", 0), keywords["params"]
+            gone, decoding = take_turn(site, variant, mask, query, keys, inputs, call)
+            if decoding and keywords["backend"] == "auto" and not keywords["dropout_p"]:
+                return decoding.attend(query, key, value, keywords["params"], keywords["scale"])
+        step, data = site.planned(variant, mask, query, keys, inputs, gone)
+        qkv, keywords["data"] = (step.queries(query), step.keys(key), step.keys(value)), data
         if mask.chosen is None:
             out = attend(checked_call(*qkv, order="bshd", **keywords), step.plan)
         else:
             out = sparse.attention(*qkv, mask.chosen, step.variant, plan=step.plan, **keywords)
         return step.output(out).transpose(1, 2).contiguous()
 
-    def step(
-        self,
-        variant: Variant,
-        given: Sequence[Variant],
-        mask: ModelMask,
-        query: Tensor,
-        inputs: Mapping[str, Any],
-        has_4d_mask: bool = False,
-    ) -> Step:
-        """Planned by the first layer that asks in a pass. `inputs` are the model's keywords."""
-        cached = (variant, *given)
-        if cached not in mask.prepared:
-            data = self._own_data(inputs.get("flex_data", {}))
-            ids = data.pop(DOCUMENT_IDS, None)
-            if mask.position_ids is None:
-                mask.position_ids = inputs.get("position_ids")
-            if ids is None:
-                ids = packed_documents(variant, mask, query, inputs.get("cu_seq_lens_q"))
-            step = plan_step(variant, given, mask, query, ids, data)
-            if not has_4d_mask:  # whoever passes one has replaced the causal mask already
-                self._refuse_future(step, mask)
-            mask.prepared[cached] = step
-        return mask.prepared[cached]
+    def _traced(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
+        """One operator, to which all that a plan is made from is data."""
+        data = {name: x for name, x in inputs.items() if name != "flex_data"}
+        data |= {DATA + name: x for name, x in inputs.get("flex_data", {}).items()}
+        if isinstance(mask, Handle):
+            data["mask"] = mask.ticket
+        call = checked_call(*qkv, order="bshd", data=data, **keywords)
+        call = call._replace(extras=[f"{x}" for x in own])
+        out = launch_traced(SimpleNamespace(ticket=self.ticket, sources=()), call).out
+        return out.transpose(1, 2).contiguous()
 
-    def _described(
-        self, mask: Any, query: Tensor, key: Tensor, is_causal: bool | None
-    ) -> ModelMask:
-        if isinstance(mask, ModelMask):
-            if not mask.end - mask.first_key <= key.shape[2] <= (mask.most_keys or mask.end):
+    def _for_shard(self, heads: int, params: dict[str, Tensor], inputs: Any) -> dict[str, int]:
+        """Leaves this rank's part in `params` and `inputs`. Each rank stores all the heads'."""
+        shard, whole = self.shard, self.site.heads
+        if shard is None or shard.size * heads != whole:
+            if not combine.is_same_for_all_heads(self.variant):
                 raise ValueError(
-                    f"layer {self.index} got {key.shape[2]} keys, but its mask was made for "
-                    f"{mask.end - mask.first_key}; this kind of cache is not supported"
+                    f"layer {self.site.index} runs {heads} of the model's {whole} heads, and its "
+                    f"query projection does not say which; {self.variant} may need to know"
                 )
-            return mask
-        if not (mask is None or (isinstance(mask, Tensor) and mask.ndim == 4)):
-            raise TypeError("attention_mask must be a 2-D padding mask or a 4-D tensor")
-        if query.shape[2] != key.shape[2]:
+            return {"num_heads": whole}
+        if self.holds_trained:
             raise ValueError(
-                f"where {query.shape[2]} queries lie among {key.shape[2]} keys is unknown with a "
-                "4-D attention_mask or a paged cache; use a 2-D mask and a dynamic or static cache"
+                f"{self.variant} holds a tensor that needs gradients, of which each rank would "
+                "find only its own heads' share; declare it with fz.param, or pass it as flex_data"
             )
-        is_causal = self.is_causal if is_causal is None else is_causal
-        return ModelMask(0, key.shape[2], is_causal=is_causal)
+        first = shard.rank * heads
+        for name, x in params.items():
+            dim = self.head_dims.get(name, 0)
+            if name in self.head_dims or len(x) != heads:  # the model may split its own sinks
+                x = shard.summing_gradient(x)
+                params[name] = x if dim is None else x.narrow(dim, first, heads)
+        data = inputs.get("flex_data", {})
+        inputs["flex_data"] = {name: shard.summing_gradient(x) for name, x in data.items()}
+        return {"head_offset": first, "num_heads": whole}
 
-    def _own_data(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(data, Mapping):
-            raise TypeError(f"flex_data must map names to tensors, got {type(data).__name__}")
-        known = {DOCUMENT_IDS}.union(*(variant.data_names() for variant in self.settings.variants))
-        for name in data.keys() - known:
-            raise ValueError(f"no layer reads flex_data[{name!r}]{suggestion(str(name), known)}")
-        names = self.variant.data_names() | {DOCUMENT_IDS}
-        for name in names - data.keys() - {DOCUMENT_IDS}:
-            raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
-        return {name: value for name, value in data.items() if name in names}
-
-    def _refuse_future(self, step: Step, mask: ModelMask) -> None:
-        is_guarded = mask.is_causal and step.plan.q_len > 1
-        if is_guarded and not self.settings.allow_future and step.plan.sees_future:
-            raise ValueError(
-                f"{self.variant} replaces the model's causal mask, and lets tokens see later ones. "
-                "Join it with causal(), or pass {'variant': ..., 'allow_future': True}"
-            )
-
-    def _refuse_unknown(self, query: Tensor, options: Mapping[str, Any]) -> None:
-        if self.is_cross:
-            raise ValueError(
-                "one variant cannot describe both self-attention and cross-attention; call the "
-                "model without encoder_hidden_states"
-            )
+    def _refuse_unknown(self, options: Mapping[str, Any]) -> None:
         if options.get("output_attentions"):
             raise ValueError(
                 "output_attentions needs the weights, which fused attention never holds; use "
                 "model.set_attn_implementation('eager')"
             )
         # The rest of `options` merely passes through the model on its way to the loss.
-        for name in options.keys() & self.host_words:
-            if isinstance(options[name], Tensor):
+        for name, value in options.items():
+            if name in self.host_words and name not in _KNOWN and isinstance(value, Tensor):
                 raise ValueError(f"the model's attention takes {name!r}, which is not supported")
-        if query.shape[1] != self.heads and not combine.is_same_for_all_heads(self.variant):
-            raise ValueError(
-                f"layer {self.index} runs {query.shape[1]} of the model's {self.heads} heads, as "
-                f"under tensor parallelism, and does not say which; {self.variant} may need to know"
-            )
+
+
+_KNOWN = frozenset([*INPUTS, BIAS, "cu_seq_lens_k"])
+
+
+def _holds_trained(variant: Variant) -> bool:
+    """Whether an argument or a captured value is a trained tensor, or a module with some."""
+    pending = [x for term in variant.terms() for x in term.arguments.values()]
+    pending += [t.definition.function for t in variant.terms() if not in_catalog(t.definition)]
+    seen: dict[int, Any] = {}
+    while pending:
+        if id(x := pending.pop()) in seen:
+            continue
+        seen[id(x)] = x
+        if isinstance(x, nn.Module):
+            pending += x.parameters()
+        elif isinstance(x, list | tuple | dict):
+            pending += x.values() if isinstance(x, dict) else x
+        elif inspect.isfunction(x):
+            pending += captured_by(x)
+    return any(isinstance(x, Tensor) and is_trainable(x) for x in seen.values())
 
 
 def _words_in(constants: Any) -> frozenset[str]:
@@ -185,8 +203,3 @@ def _words_in(constants: Any) -> frozenset[str]:
     if isinstance(constants, tuple):
         return frozenset().union(*map(_words_in, constants))
     return frozenset([constants] if isinstance(constants, str) else [])
-
-
-def _over_all_slots(bias: Tensor, mask: ModelMask) -> Tensor:
-    bias = bias[..., : mask.end - mask.first_key]
-    return nn.functional.pad(bias, (mask.first_key, 0)) if mask.first_key else bias

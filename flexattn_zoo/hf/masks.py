@@ -2,43 +2,62 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flexattn_zoo.sparse import Chosen
-from flexattn_zoo.variants.algebra import Variant
-from flexattn_zoo.variants.definition import from_flex
 
 
 @dataclass(eq=False)
 class ModelMask:
-    """Made once per forward pass and kind of layer, and handed to those layers as their mask.
+    """Made once per forward pass and kind of layer, and shared by those layers.
 
     Positions count slots of the whole sequence, of which a sliding cache has dropped the first.
     """
 
     first_key: int
     end: int  # just after the last query
-    real: Tensor | None = None  # [batch, end]; False at padding
+    padding: Tensor | None = None  # the 2-D attention mask, on its device
     position_ids: Tensor | None = None  # of the queries
     documents: Tensor | None = None  # as transformers finds them
+    blocks: Tensor | None = None  # tokens with one id of 0 or more see each other, as an image's do
     most_keys: int | None = None  # a static cache's empty slots included
     is_causal: bool = False
     behind: int | None = None  # how far from the query a key may lie
     ahead: int | None = None
     chunk: int | None = None
     has_global_layers: bool = False  # beside those with a window or chunks
-    others: list[Variant] = field(default_factory=list)
-    layer_inputs: dict[str, Any] = field(default_factory=dict)
+    limits_spare_blocks: bool = False
+    others: list[Callable[..., Any]] = field(default_factory=list)
+    cache: Any = None  # if it is a shrinking one
     prepared: dict[Any, Any] = field(default_factory=dict)
     chosen: Chosen | None = None  # the running layer's keys, in a model with an indexer
 
-    ndim = 4  # transformers asks, to tell a finished mask from a padding mask
+    @functools.cached_property
+    def real(self) -> Tensor | None:
+        """`[batch, end]` on the host, and False at padding. The first to ask waits for a GPU."""
+        if self.padding is None:
+            return None
+        if self.padding.ndim != 2 or self.padding.shape[1] < self.end:
+            raise ValueError(
+                f"attention_mask must be [batch, {self.end}], covering the cached tokens and the "
+                f"new ones, got {list(self.padding.shape)}"
+            )
+        real = self.padding[:, : self.end].to("cpu", torch.bool)
+        return None if real.all() else real
+
+    @functools.cached_property
+    def block_ids(self) -> Tensor | None:
+        """`[batch, end]` on the host, if any token lies in a block."""
+        if self.blocks is None:
+            return None
+        ids = self.blocks[:, : self.end].cpu()
+        return ids if (ids >= 0).any() else None
 
     @property
     def reach(self) -> int | None:
@@ -54,18 +73,22 @@ class ModelMask:
                 self.read(member)
         elif name == "or_masks":
             base, *overlays = captured["mask_functions"]
-            if not all(map(_adds_nothing, overlays)):
-                raise ValueError(
-                    "the model lets some tokens see more than its causal mask does (an image's "
-                    "tokens, say), which the variant would undo. Give it text alone, or describe "
-                    "those tokens in the variant and call its language model with inputs_embeds"
-                )
             self.read(base)
+            for overlay in overlays:
+                name, captured = _origin(overlay)
+                if name != "blockwise_overlay" or self.blocks is not None:
+                    raise ValueError(
+                        "the model lets some tokens see more than its causal mask does, in a way "
+                        "that the variant would undo. Give it text alone, or describe those tokens "
+                        "in the variant and call its language model with inputs_embeds"
+                    )
+                self.blocks = captured["block_sequence_ids"]
+                self.limits_spare_blocks = self.behind is not None or self.chunk is not None
         elif name == "remap_positions_for_packed_sequence":
             self.read(captured["mask_function"])  # documents(...) restarts positions as well
             self.position_ids = captured["position_ids"]
             if self.others:
-                self.others = [from_flex(function)]
+                self.others = [function]
         elif name == "causal_mask_function":
             self.is_causal = True
         elif name == "sliding_window_overlay":
@@ -77,47 +100,15 @@ class ModelMask:
         elif name == "packed_sequence_mask_function":
             self.documents = captured["packed_sequence_mask"]
         elif name != "bidirectional_mask_function":
-            self.others.append(from_flex(function))
+            self.others.append(function)
 
 
 def _origin(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
     if getattr(function, "__module__", None) != "transformers.masking_utils":
         return None, {}
-    return function.__qualname__.split(".")[0], dict(inspect.getclosurevars(function).nonlocals)
-
-
-def _adds_nothing(overlay: Callable[..., Any]) -> bool:
-    name, captured = _origin(overlay)
-    return name == "blockwise_overlay" and bool((captured["block_sequence_ids"] < 0).all())
-
-
-@torch.compiler.disable
-def describe_mask(
-    *,
-    q_length: int,
-    q_offset: int | Tensor,
-    kv_length: int,
-    kv_offset: int,
-    mask_function: Callable[..., Any],
-    attention_mask: Tensor | ModelMask | None,
-    config: Any = None,
-    **_: Any,
-) -> ModelMask:
-    """Our entry in transformers' `AttentionMaskInterface`."""
-    if isinstance(attention_mask, ModelMask):
-        return attention_mask  # for a static cache, `generate` has asked already
-    mask = ModelMask(int(kv_offset), int(q_offset) + q_length, most_keys=int(kv_length))
-    mask.has_global_layers = "full_attention" in (getattr(config, "layer_types", None) or ())
-    if attention_mask is not None:
-        if attention_mask.ndim != 2 or attention_mask.shape[1] < mask.end:
-            raise ValueError(
-                f"attention_mask must be [batch, {mask.end}], covering the cached tokens and the "
-                f"new ones, got {list(attention_mask.shape)}"
-            )
-        real = attention_mask[:, : mask.end].to("cpu", torch.bool)
-        mask.real = None if real.all() else real
-    mask.read(mask_function)
-    return mask
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    captured = dict(zip(function.__code__.co_freevars, cells, strict=True))
+    return function.__qualname__.split(".")[0], captured
 
 
 def describe_counts(counts: Any, q_length: int) -> ModelMask:
@@ -137,11 +128,3 @@ def describe_counts(counts: Any, q_length: int) -> ModelMask:
             mask.real = None if real.all() else real
         vars(counts)["flex_mask"] = mask
     return vars(counts)["flex_mask"]
-
-
-def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-    """A hook for decoder layers: Llama 4's and StableLM's keep some of these from attention."""
-    names = ("position_ids", "cu_seq_lens_q", "flex_data")
-    for mask in (*args, *kwargs.values()):
-        if isinstance(mask, ModelMask):
-            mask.layer_inputs = {n: kwargs[n] for n in names if kwargs.get(n) is not None}

@@ -53,6 +53,7 @@ FIGURES = (
     *(f"{name}_ms" for name in ("compile", "plan", "forward", "backward", "total", "step")),
     *("wall_ms", "peak_tflops", "peak_share"),
     *("predicted_ms", "predicted_ratio", "link_gb_s"),
+    "cache_mb",
     *("host_ms", "waits", "skipped_launches"),
     *("tflops", "forward_tflops", "backward_tflops", "matmul_tflops", "share", "pairs"),
     *("peak_mb", "error", "graphs", "imbalance", "worst_imbalance", "traffic", "worst_plan_ms"),

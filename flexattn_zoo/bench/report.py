@@ -80,6 +80,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "of peak": _field("peak_share", "{:.0%}".format),
     "of matmul": lambda row: "" if "peak_share" in row else f"{row['share']:.0%}",
     "peak MB": _field("peak_mb"),
+    "cache MB": _field("cache_mb"),
     "imbalance": _field("imbalance", "{:.3f}".format),
     "worst": _field("worst_imbalance", "{:.3f}".format),
     "traffic": _field("traffic", "{:.3f}".format),

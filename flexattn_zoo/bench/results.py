@@ -26,6 +26,7 @@ peak_tflops, peak_share: On a CPU with a C++ compiler, the rate of float32 multi
     median of each step's rate over that. A peer that uses bfloat16 units can exceed it.
 matmul_tflops, share: The same for torch's matrix product in the row's dtype, which is no limit: on
     AMD's processors it leaves part of the rate unused.
+cache_mb: The keys and values that a model holds after its last generated token.
 peak_mb: A step's peak above its inputs and its plan, gradients included: allocated memory on a GPU
     and for a layer, and otherwise resident memory, on Linux.
 error: The output's largest difference from float64. For a layer, a whole step or a task, the

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,6 +27,8 @@ from flexattn_zoo.variants.registry import in_catalog
 
 class FlexLayer(nn.Module):
     """A child of the model's attention module, which owns the variant's learnable parameters."""
+
+    sources = ()  # with `ticket`, what the operator asks of a plan
 
     def __init__(self, site: Site, host: Any) -> None:
         super().__init__()
@@ -137,7 +138,7 @@ class FlexLayer(nn.Module):
             data["mask"] = mask.ticket
         call = checked_call(*qkv, order="bshd", data=data, **keywords)
         call = call._replace(extras=[f"{x}" for x in own])
-        out = launch_traced(SimpleNamespace(ticket=self.ticket, sources=()), call).out
+        out = launch_traced(self, call).out
         return out.transpose(1, 2).contiguous()
 
     def _for_shard(self, heads: int, params: dict[str, Tensor], inputs: Any) -> dict[str, int]:

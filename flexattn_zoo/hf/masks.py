@@ -108,7 +108,7 @@ def _origin(function: Callable[..., Any]) -> tuple[str | None, dict[str, Any]]:
         return None, {}
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     captured = dict(zip(function.__code__.co_freevars, cells, strict=True))
-    return function.__qualname__.split(".")[0], captured
+    return function.__code__.co_qualname.split(".")[0], captured
 
 
 def describe_counts(counts: Any, q_length: int) -> ModelMask:

@@ -42,3 +42,14 @@ def test_the_dense_mask_way_does_all_of_dsas_work(monkeypatch):
 def test_an_unknown_task_is_named():
     with pytest.raises(ValueError, match="unknown task 'das'"):
         rows_of("tasks", variants=["das"])
+
+
+@pytest.mark.slow
+def test_generation_reports_its_cache(monkeypatch):
+    pytest.importorskip("transformers")
+    for name, value in {"WINDOW": 24, "TIMED": 4, "LAYERS": 1}.items():
+        monkeypatch.setattr(f"flexattn_zoo.bench.tasks.generation.{name}", value)
+    options = SMALL | {"tokens": 40, "contenders": ["auto", "sdpa-default"]}
+    rows = rows_of("tasks", variants=["streaming"], **options)
+    assert [row["status"] for row in rows.values()] == ["ok", "ok"]
+    assert rows["auto"]["cache_mb"] == pytest.approx(28 * 2 * 2 * 16 * 4 / 1e6, rel=0.01)

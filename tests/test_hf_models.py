@@ -199,7 +199,9 @@ def test_one_whole_graph_serves_new_padding_and_documents(family, checkpointing,
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         # The package `kernels`, if installed, sets a variable in each attention module.
-        monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+        monkeypatch.setattr(
+            torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True
+        )
     torch.compiler.reset()
     compiled, planned = torch.compile(model, fullgraph=True, backend=counter), []
     monkeypatch.setattr(step, "plan", lambda *a, **k: planned.append(a[0]) or fz.plan(*a, **k))

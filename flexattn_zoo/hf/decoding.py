@@ -1,6 +1,6 @@
 """A few new queries on the keys that a shrinking cache holds, with no plan and no compile.
 
-The variant is traced once. Each step evaluates its mask on the host, once for all layers.
+The variant is traced once. Each step finds its mask on the host, once for all layers.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Rows:
 
     def at(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`[batch or 1, slots]` positions, and whether each is a real token's."""
-        if self.real.size == 1:
+        if self is UNPADDED:
             return slots[None], self.real
         known = np.minimum(slots, self.real.shape[1] - 1)
         return self.before[:, known] + (slots - known), self.real[:, known]
@@ -73,7 +73,7 @@ class Rule:
         self.is_constant = identity(variant) is not None and all(
             in_catalog(term.definition) for term in variant.terms()
         )
-        params = {name: x.detach().requires_grad_() for name, x in like.params.items()}
+        params = {name: x.detach().clone().requires_grad_() for name, x in like.params.items()}
         self.params = {name: Table(x, live=True) for name, x in params.items()}
         inputs = {id(table.value): table for table in self.params.values()}
         self.context = replace(like, q_len=0, params=params, inputs=inputs)
@@ -105,13 +105,28 @@ class Rule:
             "h": torch.arange(context.heads, device=CPU).view(1, -1, 1, 1),
         }
 
-    def release(self, rows: Rows, held: np.ndarray, since: int, end: int) -> Release | None:
-        alive = self.is_alive(rows, held, since) | (held >= since)
-        return None if alive.all() else Release(held, alive, since, end)
 
-    def is_alive(self, rows: Rows, slots: np.ndarray, since: int) -> np.ndarray:
-        (positions, real), (now, _) = rows.at(slots), rows.at(np.array([since]))
-        return (real & (self.expiry[positions] > now)).any(0)
+class Held:
+    """Some slots of the sequence: `[batch or 1, slots]` positions, and when each key expires."""
+
+    def __init__(self, rule: Rule, rows: Rows, slots: np.ndarray) -> None:
+        self.rows, self.slots = rows, slots
+        self.positions, self.real = rows.at(slots)
+        self.expiry = rule.expiry[self.positions]
+        if rows is not UNPADDED:
+            self.expiry *= self.real
+
+    def alive(self, since: int) -> np.ndarray:
+        """Which of them a query from slot `since` on may see, in each row."""
+        return self.expiry > (
+            since if self.rows is UNPADDED else self.rows.at(np.array([since]))[0]
+        )
+
+    def release(self, since: int, end: int) -> Release | None:
+        alive = self.alive(since).any(0)
+        if since < end:
+            alive |= self.slots >= since
+        return None if alive.all() else Release(self.slots, alive, since, end)
 
 
 def _adds(score: Expr) -> bool:
@@ -127,18 +142,22 @@ def _adds(score: Expr) -> bool:
 class Decoding:
     """One step's mask over the held keys, and the attention of each layer that shares it."""
 
-    def __init__(self, rule: Rule, rows: Rows, held: np.ndarray, query: Tensor) -> None:
-        self.rule, q_len, device = rule, query.shape[2], query.device
-        positions, real = rows.at(held)
-        keys = torch.from_numpy(positions[:, None, None])
-        indices = rule.indices | {"q": keys[..., -q_len:].mT, "k": keys}
-        visible = run(rule.mask.steps, rule.mask_tables, indices).numpy()
-        if rows is not UNPADDED:
-            visible = visible & real[:, None, None] & real[:, None, -q_len:, None]
-        self.sees_future = q_len > 1 and (visible & (held > held[-q_len:, None])).any()
+    def __init__(self, rule: Rule, held: Held, query: Tensor) -> None:
+        self.rule, q_len, device, slots = rule, query.shape[2], query.device, held.slots
+        is_known = q_len == 1 and rule.expiry.is_exact
+        if rule.score or not is_known:
+            keys = torch.from_numpy(held.positions[:, None, None])
+            indices = rule.indices | {"q": keys[..., -q_len:].mT, "k": keys}
+        if is_known:
+            visible = held.alive(slots[-1])[:, None, None]
+        else:
+            visible = run(rule.mask.steps, rule.mask_tables, indices).numpy()
+        if held.rows is not UNPADDED:
+            visible = visible & held.real[:, None, None] & held.real[:, None, -q_len:, None]
+        self.sees_future = q_len > 1 and (visible & (slots > slots[-q_len:, None])).any()
         self.hidden = self.empty = self.bias = None
         if not visible.all():
-            hidden = ~visible | np.zeros((1, 1, 1, len(held)), bool)
+            hidden = ~visible | np.zeros((1, 1, 1, len(slots)), bool)
             self.hidden = sent(torch.from_numpy(hidden), device)
             if (empty := hidden.all(3, keepdims=True)).any():
                 self.empty = sent(torch.from_numpy(empty), device)
@@ -151,7 +170,7 @@ class Decoding:
             bias = self._changed(zero, Slots(device))
             if rule.score:  # near 0 for the keys that matter, so that rounding spares those
                 bias = bias - bias.amax(-1, keepdim=True).nan_to_num(neginf=0)
-            self.bias = bias.to(query.dtype).expand(*query.shape[:3], len(held))
+            self.bias = bias.to(query.dtype).expand(*query.shape[:3], len(slots))
 
     def _changed(self, scores: Tensor, slots: Slots) -> Tensor:
         if formula := self.rule.score:
@@ -180,6 +199,8 @@ class Decoding:
             empty = scores.amax(3, keepdim=True) == -torch.inf
             weights = scores.softmax(3)[..., : k.shape[2]].masked_fill(empty, 0)
             out = weights.to(v.dtype).reshape(*grouped, k.shape[2]) @ v
+        if q_len == 1 and self.empty is None:
+            return out.reshape(batch, 1, heads, -1).contiguous()
         out = out.reshape(batch, heads, q_len, -1)
         out = out if self.empty is None else out.masked_fill(self.empty, 0)
         return out.transpose(1, 2).contiguous()

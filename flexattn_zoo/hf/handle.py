@@ -4,6 +4,7 @@ To torch.compile that is one more tensor, so new padding or documents need no ne
 rebuilds any dataclass among a layer's inputs, hands it on as it is.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +26,13 @@ _ZERO = torch.zeros((), dtype=torch.int64, device="cpu")  # an operator without 
 class Handle:
     ndim = 4  # transformers asks, to tell a finished mask from a padding mask
 
-    def __init__(self, ticket: Tensor, padding: Tensor | None, inputs: dict[str, Any]) -> None:
-        self.ticket, self.padding, self.inputs = ticket, padding, inputs
+    def __init__(self, ticket: Tensor, padding: Tensor | None) -> None:
+        self.ticket, self.padding = ticket, padding
+        self.inputs: dict[str, Any] = {}
+
+    @functools.cached_property
+    def mask(self) -> ModelMask:
+        return tickets.redeem(self.ticket)
 
 
 def describe_mask(
@@ -48,13 +54,11 @@ def describe_mask(
     mask.has_global_layers = "full_attention" in (getattr(config, "layer_types", None) or ())
     mask.read(mask_function)
     if not torch.compiler.is_compiling() or mask.others:
-        return Handle(_issued(mask, later), attention_mask, {})
+        return Handle(_issued(mask, later), attention_mask)
     values = [getattr(mask, name) for name in (*_SIZES, *_FLAGS)]
     numbers = [-1 if x is None else x + 0 for x in values]
     tensors = [getattr(mask, name) for name in _TENSORS]
-    return Handle(
-        _described(_ZERO if later is None else later, tensors, numbers), attention_mask, {}
-    )
+    return Handle(_described(_ZERO if later is None else later, tensors, numbers), attention_mask)
 
 
 @torch.compiler.disable(reason="the model's mask has a part that only a function describes")
@@ -85,15 +89,21 @@ def _(offset: Tensor, tensors: list[Tensor | None], numbers: list[int]) -> Tenso
 def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """A hook for decoder layers: Llama 4's and StableLM's keep some of these from attention."""
     inputs = {name: kwargs[name] for name in INPUTS if kwargs.get(name) is not None}
-    given = (*args, *kwargs.values())
+    if not torch.compiler.is_compiling():
+        for x in (given := (*args, *kwargs.values())):
+            if type(x) is Handle:
+                x.inputs = inputs
+                _note_cache(x.mask, given)
+        return None
 
-    def noted(handle: Handle) -> Handle:
-        if not torch.compiler.is_compiling():
-            _note_cache(tickets.redeem(handle.ticket), given)
-        return Handle(handle.ticket, handle.padding, inputs)
+    def noted(x: Any) -> Any:
+        """A compiled checkpoint may change nothing outside itself."""
+        if isinstance(x, Handle):
+            x = Handle(x.ticket, x.padding)
+            x.inputs = inputs
+        return x
 
-    args = tuple([noted(x) if type(x) is Handle else x for x in args])
-    return args, {name: noted(x) if type(x) is Handle else x for name, x in kwargs.items()}
+    return tuple([noted(x) for x in args]), {name: noted(x) for name, x in kwargs.items()}
 
 
 def _note_cache(mask: ModelMask, given: tuple[Any, ...]) -> None:
@@ -106,6 +116,8 @@ def _note_cache(mask: ModelMask, given: tuple[Any, ...]) -> None:
 
 def note_decoded(host: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A hook for cross-attention, whose mask does not say where its queries lie."""
+    if not hasattr(host, "flex_attention"):
+        return None
     caches = [x for x in (*args, *kwargs.values()) if hasattr(x, "self_attention_cache")]
     return args, kwargs | {
         "flex_decoded": caches[0].get_seq_length(host.layer_idx) if caches else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +49,7 @@ class FlexLayer(nn.Module):
             self.register_parameter(key, trained if fits else nn.Parameter(initial))
             self.head_dims[key] = declared.head_dim
         self.holds_trained = _holds_trained(self.variant)
-        self.shard = Shard.of(host)
+        self.shard: Shard | None = None
         self.is_agreed = False
         self.ticket = tickets.issue(site)
 
@@ -115,7 +116,7 @@ class FlexLayer(nn.Module):
     def _eager(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
         site, (query, key, value) = self.site, qkv
         variant, keys = site.with_models(*own[:2]), key.shape[2]
-        mask = tickets.redeem(mask.ticket) if isinstance(mask, Handle) else mask
+        mask = mask.mask if isinstance(mask, Handle) else mask
         mask, gone = site.described(mask, query, keys, own[2]), ()
         if mask.cache is not None:
             call = keywords.get("head_offset", 0), keywords["params"]
@@ -150,7 +151,7 @@ class FlexLayer(nn.Module):
                     f"layer {self.site.index} runs {heads} of the model's {whole} heads, and its "
                     f"query projection does not say which; {self.variant} may need to know"
                 )
-            return {"num_heads": whole}
+            return {"num_heads": max(heads, whole)}
         if self.holds_trained:
             raise ValueError(
                 f"{self.variant} holds a tensor that needs gradients, of which each rank would "
@@ -196,6 +197,12 @@ def _holds_trained(variant: Variant) -> bool:
             pending += x.values() if isinstance(x, dict) else x
         elif inspect.isfunction(x):
             pending += captured_by(x)
+        elif isinstance(x, functools.partial):
+            pending += [x.func, x.args, x.keywords]
+        elif inspect.ismethod(x):
+            pending += [x.__self__, x.__func__]
+        elif not (isinstance(x, type | Tensor) or inspect.ismodule(x)):
+            pending += getattr(x, "__dict__", {}).values()
     return any(isinstance(x, Tensor) and is_trainable(x) for x in seen.values())
 
 

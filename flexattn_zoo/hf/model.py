@@ -17,6 +17,7 @@ from flexattn_zoo.hf import checkpoint as checkpoints
 from flexattn_zoo.hf import generation, indexed
 from flexattn_zoo.hf.handle import Handle, describe_mask, note_decoded, note_inputs
 from flexattn_zoo.hf.layer import FlexLayer
+from flexattn_zoo.hf.shards import Shard
 from flexattn_zoo.hf.site import Site
 
 IMPLEMENTATION = "flexattn_zoo"
@@ -87,8 +88,8 @@ def _installed(model: Any, settings: dict[str, Config], saved: checkpoints.Saved
             _hook(model, path, host)
         if host in layers:
             host.flex_attention = layer = layers[host]
-            if layer.shard and getattr(model, "tp_size", None):
-                layer.agree(layer.shard)
+            if shard := Shard.of(host):
+                layer.agree(shard)
         elif hasattr(host, "flex_attention"):
             del host.flex_attention
     if getattr(model.config, "is_encoder_decoder", False) and not _has_both(model):
@@ -99,7 +100,9 @@ def _installed(model: Any, settings: dict[str, Config], saved: checkpoints.Saved
     if _has_both(model):
         model.config._attn_implementation = {"": IMPLEMENTATION}
     setattr(model.config, checkpoints.KEY, checkpoints.stored(settings))
-    generation.install(model)
+    for module in model.modules():  # an adapter's wrapper leaves generating to the model inside
+        if isinstance(module, transformers.GenerationMixin) and generation.is_on(module):
+            generation.install(module)
     return model
 
 
@@ -125,14 +128,13 @@ def _hosts(model: Any, with_encoder: bool) -> dict[str, Any]:
     """The attention modules that read our masks from now on, by their paths."""
     configs = [model.config.get_text_config()]
     if _has_both(model):
-        configs = [model.get_decoder().config, *[model.get_encoder().config] * with_encoder]
+        encoder = model.get_encoder()
+        with_encoder |= any(hasattr(module, "flex_attention") for module in encoder.modules())
+        configs = [model.get_decoder().config, *[encoder.config] * with_encoder]
     elif getattr(model.config, "is_encoder_decoder", False):
         configs = [model.config]
-    hosts = {
-        path: module
-        for path, module in model.named_modules()
-        if hasattr(module, "flex_attention") or any(_uses_interface(module, c) for c in configs)
-    }
+    modules = model.named_modules()
+    hosts = {path: m for path, m in modules if any(_uses_interface(m, c) for c in configs)}
     if not hosts:
         raise ValueError(
             f"{type(model).__name__} computes attention itself rather than through transformers' "
@@ -155,7 +157,9 @@ def _layers(model: Any, hosts: dict[str, Any], settings: dict[str, Config]) -> d
     for name in settings.keys() - groups.keys():
         raise ValueError(f"{name}= was given, but {type(model).__name__} has no such attention")
     parts = {"encoder": "encoder", "variant": "decoder", "cross": "cross"}
-    named = [parts[name] for name in parts if name in settings] if in_encoder else []
+    named = [
+        parts[name] for name in parts if name in settings and (in_encoder or "cross" in settings)
+    ]
     if "encoder" in groups:  # it shares its config, and so its kind of mask, with the decoder
         settings = {"encoder": load_config("full()")} | settings
     layers = {}
@@ -167,9 +171,10 @@ def _layers(model: Any, hosts: dict[str, Any], settings: dict[str, Config]) -> d
                 f"the config lists {len(each.variants)} variants, but the model has only "
                 f"{max(indices) + 1} layers"
             )
+        joined: dict[Any, Any] = {}
         for index, host in zip(indices, groups[name], strict=True):
             is_causal = getattr(host, "is_causal", False)
-            site = Site(each, index, parts[name], _heads(host, index), is_causal, named)
+            site = Site(each, index, parts[name], _heads(host, index), is_causal, named, joined)
             layers[host] = FlexLayer(site, host)
     return layers
 

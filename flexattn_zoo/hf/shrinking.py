@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.hf import combine, generation
-from flexattn_zoo.hf.decoding import MOST_QUERIES, UNPADDED, Decoding, Rows, Rule
+from flexattn_zoo.hf.decoding import MOST_QUERIES, UNPADDED, Decoding, Held, Rows, Rule
 from flexattn_zoo.hf.masks import ModelMask
 from flexattn_zoo.hf.positions import branch_positions
 from flexattn_zoo.hf.runs import Release, Runs, others, slots_of
@@ -34,7 +34,7 @@ def take_turn(
     if layer is None or layer.returned != keys:
         return (), None
     gone, since = layer.gone_at_update, layer.committed if layer.record_past else mask.end
-    if (reading := mask.prepared.get(key := (Reading, variant, gone, since))) is None:
+    if (reading := mask.prepared.get(key := (id(variant), gone, since))) is None:
         reading = mask.prepared[key] = Reading(
             site, variant, mask, query, inputs, call, gone, since
         )
@@ -69,8 +69,10 @@ class Reading:
             rows = UNPADDED if mask.real is None else Rows(mask.real)
             if mask.prepared.setdefault(Rule, self) is self:  # once in a pass
                 mask.cache.memory.forget_what_may_change()
-        is_next = bool(running and is_generated and mask.end - q_len >= max(running.prompt, 1))
-        rule, held = _rule(site, variant, mask, query, *call), slots_of(others(gone, mask.end))
+        # A generated token lies in no image and starts no branch, which would take a wait to learn.
+        is_next = running and is_generated and q_len == 1 and mask.end > max(running.prompt, 1)
+        rule = _rule(site, variant, mask, query, *call)
+        held = Held(rule, rows, slots_of(others(gone, mask.end)))
         self.proof, self.gone = (rule, rows), gone
         self.release: Release | None = None
         self.decoding: Decoding | None = None
@@ -82,19 +84,19 @@ class Reading:
                 mask.position_ids = inputs.get("position_ids")
             is_plain = q_len == mask.end or branch_positions(variant, mask, query, None) is None
         if is_plain and since and (blocks is None or (blocks[:, since - 1] < 0).all()):
-            self.release = rule.release(rows, held, since, mask.end)
+            self.release = held.release(since, mask.end)
         is_few = q_len <= MOST_QUERIES and q_len < mask.end and not torch.is_grad_enabled()
         if is_plain and is_few and blocks is None and rule.reaches(mask.end):
             if mask.reach is not None:
                 longest = int(rows.at(np.array([mask.end]))[0].max())
                 combine.report_lost_reach(variant, replace(mask, end=longest), None)
-            decoding = Decoding(rule, rows, held, query)
+            decoding = Decoding(rule, held, query)
             if site.settings.allow_future or not decoding.sees_future:  # else the plan objects
                 self.decoding = decoding
 
     def refuse_missing(self, variant: Variant, first_query: int) -> None:
         rule, rows = self.proof
-        if self.gone and rule.is_alive(rows, slots_of(self.gone), first_query).any():
+        if self.gone and Held(rule, rows, slots_of(self.gone)).alive(first_query).any():
             raise ValueError(
                 f"the cache has dropped keys that {variant} may read: it was filled with another "
                 "variant or other padding. Start from a new cache, or use a DynamicCache(), which "

@@ -22,7 +22,6 @@ from flexattn_zoo.runtime.preparing import on_plan
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
 from flexattn_zoo.variants.registry import suggestion
 
-PARTS = ("encoder", "decoder", "cross")
 BIAS = "position_bias"
 DATA = "flex_data."  # before the name of each of the variant's data, among an operator's inputs
 
@@ -33,18 +32,22 @@ class Site:
 
     settings: Config
     index: int
-    part: str  # one of `PARTS`
+    part: str  # "encoder" or "cross" beside a decoder, and otherwise "decoder"
     heads: int  # the whole model's
     is_causal: bool
     parts: Sequence[str] = ()  # of an encoder-decoder model, those that have a variant
-    sources: Sequence[Tensor] = ()
-    joined: dict[tuple[float | None, bool], Variant] = field(default_factory=dict)
+    joined: dict[Any, Variant] = field(default_factory=dict)  # shared, as objects compare quicker
+
+    sources = ()  # the operator asks a plan for its trained tensors
 
     def __post_init__(self) -> None:
         self.variant = self.settings.variant_for(self.index)
+        self.data_names = self.variant.data_names() - {DOCUMENT_IDS}
 
     def with_models(self, softcap: float | None, has_sinks: bool) -> Variant:
-        if (key := (softcap, has_sinks)) not in self.joined:
+        if (
+            key := (self.index % len(self.settings.variants), softcap, has_sinks)
+        ) not in self.joined:
             variant = combine.with_softcap(self.variant, softcap)
             self.joined[key] = combine.with_sinks(variant) if has_sinks else variant
         return self.joined[key]
@@ -157,13 +160,14 @@ class Site:
         if not data:
             running = generation.running(self)
             data = self.of_part(running.data) if running else {}
-        known = {DOCUMENT_IDS}.union(*(variant.data_names() for variant in self.settings.variants))
-        for name in data.keys() - known:
-            raise ValueError(f"no layer reads flex_data[{name!r}]{suggestion(str(name), known)}")
-        names = self.variant.data_names() | {DOCUMENT_IDS}
-        for name in names - data.keys() - {DOCUMENT_IDS}:
+        for name in data.keys() - self.data_names - {DOCUMENT_IDS}:
+            known = set().union(*(variant.data_names() for variant in self.settings.variants))
+            if name not in known:
+                hint = suggestion(str(name), known | {DOCUMENT_IDS})
+                raise ValueError(f"no layer reads flex_data[{name!r}]{hint}")
+        for name in self.data_names - data.keys():
             raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
-        return {name: value for name, value in data.items() if name in names}
+        return {n: x for n, x in data.items() if n in self.data_names or n == DOCUMENT_IDS}
 
     def _trained(self, data: Mapping[str, Any]) -> dict[str, Tensor]:
         late = {name: x for name, x in data.items() if isinstance(x, Tensor) and x.requires_grad}

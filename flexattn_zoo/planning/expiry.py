@@ -44,15 +44,18 @@ class Expiry:
     """For each key's position, one from which on no query of any row or head sees it.
 
     A condition whose future is unknown counts as true, so it can only make a key live longer.
+    While `is_exact`, every query from a key's own position until then is proved to see it.
     """
 
     def __init__(self, variant: Variant, batch: int, heads: int) -> None:
         context, conditions = Context(128, 128, batch, heads, num_heads=heads), []
-        for clause in of_one_document(variant):
+        masks = [c for c in of_one_document(variant) if c.kind in ("mask", "moba")]
+        for clause in masks:
             is_known = outlasts_its_length(clause) and not clause.variant.params()
-            if clause.kind == "mask" and is_known and all(x is not SPAN for x in _layouts(clause)):
+            if is_known and all(x is not SPAN for x in _layouts(clause)):
                 with contextlib.suppress(IndexError, ValueError):  # made for another length
                     conditions.append(clause.traced(context).expr)
+        self.is_exact = len(conditions) == len(masks)
         self.nodes = walk(all_of(conditions), stop=_is_leaf)
         self.leaves = {n: _bounds(n, batch, heads) for n in self.nodes if _is_leaf(n)}
         self.known = np.zeros(0, np.int64)
@@ -60,7 +63,11 @@ class Expiry:
     def __getitem__(self, positions: np.ndarray) -> np.ndarray:
         if (needed := positions.max(initial=0) + 1) > len(self.known):
             keys = np.arange(len(self.known), max(needed, 2 * len(self.known), KEYS_AT_ONCE))
-            self.known = np.concatenate([self.known, self._search(keys)])
+            ends = self._search(keys)
+            self.known = np.concatenate([self.known, ends])
+            self.is_exact &= bool(
+                np.all(self._over(keys, np.maximum(ends - 1, keys), keys)[0] == 1)
+            )
         return self.known[positions]
 
     def _search(self, keys: np.ndarray) -> np.ndarray:
@@ -75,14 +82,16 @@ class Expiry:
 
     def _is_hidden(self, first: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """Whether each key is surely hidden from all the queries from its `first` on."""
-        found = self.leaves | {Q: (1.0 * first, float(NEVER)), K: (1.0 * keys, 1.0 * keys)}
+        is_hidden = self._over(first, NEVER, keys)[1] == 0
+        return (is_hidden & np.ones((1, 1, 1, len(keys)), bool)).all((0, 1, 2))
+
+    def _over(self, first: np.ndarray, last: np.ndarray | int, keys: np.ndarray) -> Interval:
+        found = self.leaves | {Q: (1.0 * first, 1.0 * last), K: (1.0 * keys, 1.0 * keys)}
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 if node not in found:
                     found[node] = bound(node, [found[a] for a in node.args])
-        return ((found[self.nodes[-1]][1] == 0) & np.ones((1, 1, 1, len(keys)), bool)).all(
-            (0, 1, 2)
-        )
+        return found[self.nodes[-1]]
 
 
 def _is_leaf(node: Expr) -> bool:

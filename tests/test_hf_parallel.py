@@ -1,4 +1,4 @@
-"""transformers models under tensor parallelism and FSDP2, on two ranks."""
+"""transformers models under tensor parallelism and FSDP2, and on the pretend GPU."""
 
 import copy
 import tempfile
@@ -10,6 +10,8 @@ import torch
 import flexattn_zoo as fz
 from flexattn_zoo import hf
 from flexattn_zoo.hf import step, with_flex_attention
+from tests.pretend_counts import counting
+from tests.pretend_gpu import install
 from tests.ranks import launch
 from tests.test_hf import close, generated, padding, tiny, tokens
 
@@ -59,9 +61,24 @@ def fsdp():
     return plan.call_count
 
 
+def waits():
+    """In `generate` on the pretend GPU, for 2 new tokens and for 6. Last, as it changes torch."""
+    if torch.distributed.get_rank():
+        return None
+    device, found = install(), []
+    model = with_flex_attention(tiny(head_dim=16), "streaming_llm(2, 4) & alibi()").to(device)
+    for steps in (2, 2, 6):
+        with counting() as counts:
+            generated(model, tokens().to(device), padding("left").to(device), steps)
+        found.append(counts.in_package().waits.total())
+    return found[1:]
+
+
 @pytest.fixture(scope="module")
 def outcomes():
-    return launch(2, {"split": (split_heads, "llama"), "fsdp": (fsdp,)}, timeout=300)
+    return launch(
+        2, {"split": (split_heads, "llama"), "fsdp": (fsdp,), "waits": (waits,)}, timeout=300
+    )
 
 
 def test_tensor_parallel_ranks_know_their_heads_and_train_whole_parameters(outcomes):
@@ -70,3 +87,7 @@ def test_tensor_parallel_ranks_know_their_heads_and_train_whole_parameters(outco
 
 def test_layers_share_one_plan_under_fsdp_with_bfloat16(outcomes):
     assert outcomes["fsdp"] == [1, 1]
+
+
+def test_a_generated_token_waits_for_nothing(outcomes):
+    assert outcomes["waits"][0] == [3, 3]

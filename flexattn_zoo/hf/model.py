@@ -237,4 +237,9 @@ def _unchanged(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **
 
     if isinstance(mask, Handle):
         mask = None if mask.padding is None else mask.padding[:, None, None].to(torch.bool)
-    return sdpa_attention_forward(module, q, k, v, mask, **kwargs | {"is_causal": False})
+    if kwargs.get("softcap") is None:
+        return sdpa_attention_forward(module, q, k, v, mask, **kwargs | {"is_causal": False})
+    if mask is not None and mask.dtype == torch.bool:
+        mask = q.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(q.dtype).min)
+    eager = inspect.unwrap(type(module).forward).__globals__["eager_attention_forward"]
+    return eager(module, q, k, v, mask, **kwargs)

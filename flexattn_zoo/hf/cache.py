@@ -15,6 +15,9 @@ from flexattn_zoo.hf.runs import Release, Runs
 class ShrinkingLayer(DynamicLayer):
     """Attention tells it what to release. Until then it is a `DynamicLayer`."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, is_sliding: bool = False) -> None:
         super().__init__()
         self.is_sliding, self.record_past = is_sliding, False

@@ -58,7 +58,7 @@ def settings_from(entry: Any, name: str | os.PathLike[str]) -> dict[str, Config]
     if entry is None:
         raise ValueError(f"{name} was saved without a variant; {way_out}")
     settings = {}
-    parts = entry if isinstance(entry, dict) and "variant" in entry else {None: None}
+    parts: Any = entry if isinstance(entry, dict) and "variant" in entry else {None: None}
     for part, config in parts.items():
         if isinstance(config, dict) and "unsaved" in config:
             raise ValueError(

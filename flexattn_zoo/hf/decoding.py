@@ -123,7 +123,7 @@ class Held:
         )
 
     def release(self, since: int, end: int) -> Release | None:
-        alive = self.alive(since).any(0)
+        alive: Any = self.alive(since).any(0)
         if since < end:
             alive |= self.slots >= since
         return None if alive.all() else Release(self.slots, alive, since, end)

@@ -21,7 +21,7 @@ from flexattn_zoo.variants.annotations import TOKEN
 class Generation:
     """One call of `generate`, which only ever appends real tokens to its prompts."""
 
-    model: nn.Module
+    model: Any
     sites: set[Any]
     data: Mapping[str, Any]
     prompt: int = 0  # its number of tokens

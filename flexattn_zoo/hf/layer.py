@@ -15,6 +15,7 @@ from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.functional import attend
 from flexattn_zoo.hf import combine
 from flexattn_zoo.hf.handle import INPUTS, Handle
+from flexattn_zoo.hf.runs import Runs
 from flexattn_zoo.hf.shards import Shard
 from flexattn_zoo.hf.shrinking import take_turn
 from flexattn_zoo.hf.site import BIAS, DATA, Site
@@ -117,7 +118,8 @@ class FlexLayer(nn.Module):
         site, (query, key, value) = self.site, qkv
         variant, keys = site.with_models(*own[:2]), key.shape[2]
         mask = mask.mask if isinstance(mask, Handle) else mask
-        mask, gone = site.described(mask, query, keys, own[2]), ()
+        mask = site.described(mask, query, keys, own[2])
+        gone: Runs = ()
         if mask.cache is not None:
             call = keywords.get("head_offset", 0), keywords["params"]
             gone, decoding = take_turn(site, variant, mask, query, keys, inputs, call)

@@ -112,7 +112,8 @@ def _rule(
     head_offset: int,
     params: Mapping[str, Tensor],
 ) -> Rule:
-    rules, sizes = mask.cache.memory.rules, (*query.shape[:2], head_offset, site.heads)
+    rules, (batch, heads, *_) = mask.cache.memory.rules, query.shape
+    sizes = batch, heads, head_offset, site.heads
     key = variant, mask.behind, mask.ahead, mask.chunk, sizes, query.dtype, query.device
     if (rule := rules.get(key)) is None:
         limits = combine.model_limits(variant, replace(mask, end=MAX_TOKENS), None)

@@ -110,7 +110,7 @@ class Site:
         if self.part == "cross":
             end = max(int(inputs.get("flex_decoded", 0)), q_len)
         if running := generation.running(self):
-            spans = {"query": slice(end - q_len, end)}
+            spans = {} if self.part == "encoder" else {"query": slice(end - q_len, end)}
             spans |= {"token": slice(0, end)} if self.part == "decoder" else {}
             data = generation.extended(data, variant, len(query), spans, running.prompt)
         data = {name: x for name, x in data.items() if name not in late}

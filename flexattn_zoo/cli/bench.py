@@ -7,27 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Column
-from typer.core import TyperGroup
 
 from flexattn_zoo.bench import case, report, suite
-from flexattn_zoo.bench.results import Results, check_writable
+from flexattn_zoo.bench.results import Results
 from flexattn_zoo.cli import output, sweeps
-from flexattn_zoo.cli.common import console, friendly
+from flexattn_zoo.cli.common import RunByDefault, console, friendly
 from flexattn_zoo.cli.sweeps import Texts, option, several
 
 if TYPE_CHECKING:
     from flexattn_zoo.bench.sweep import Sweep
 
 
-class _RunByDefault(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        is_named = bool(args) and args[0] in self.commands
-        return super().parse_args(ctx, args if is_named else ["run", *(args or ["--help"])])
-
-
-app = typer.Typer(cls=_RunByDefault, help="Check and time variants beside other kernels.")
+app = typer.Typer(cls=RunByDefault, help="Check and time variants beside other kernels.")
 
 
 Figure = Annotated[str | None, option("--figure", "FIELD", "Such as forward_ms or tflops.")]
@@ -98,12 +89,8 @@ def _contenders(
 
 
 def _run_and_report(sweep: "Sweep", json: Path | None, csv: Path | None) -> None:
-    results, errors = sweep.results, console(stderr=True)
-    doing = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-    columns = (BarColumn(16), MofNCompleteColumn(), TimeElapsedColumn(), doing)
-    # Redrawn only between measurements: a refreshing thread would disturb them.
-    options = {"auto_refresh": False, "transient": True, "disable": not errors.is_terminal}
-    progress = Progress(*columns, console=errors, **options)  # type: ignore[arg-type]
+    results, progress = sweep.results, output.progress()
+    errors = progress.console
     task = progress.add_task("", total=len(sweep.groups))
 
     keys = dict.fromkeys(["case", *report.varying(sweep.planned)[:-1]])
@@ -148,12 +135,12 @@ def plot(
     picture: Annotated[Path, typer.Argument(help="A .png, .svg or .pdf file.")],
     figure: Figure = None,
 ) -> None:
-    """Draw a result file: curves over the length if it was swept, bars otherwise."""
+    """Draw a result file on one scale: curves over the length if it was swept, bars otherwise."""
+    from flexattn_zoo import figures
     from flexattn_zoo.bench.plot import draw
 
-    case.one_of("picture format", picture.suffix.lower(), (".png", ".svg", ".pdf"))
-    check_writable(picture)
-    draw(Results.load(file), figure).savefig(picture, dpi=150)
+    output.check_picture(picture)
+    figures.save(draw(Results.load(file), figure), picture)
 
 
 def _count(help: str, least: int = 1) -> Any:

@@ -6,10 +6,11 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, ParamSpec
+from typing import Annotated, Any, ParamSpec
 
 import typer
 from rich.console import Console
+from typer.core import TyperGroup
 
 Arguments = ParamSpec("Arguments")
 
@@ -29,6 +30,12 @@ Source = Annotated[
         "of a shipped config.",
     ),
 ]
+
+
+class RunByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        is_named = bool(args) and args[0] in self.commands
+        return super().parse_args(ctx, args if is_named else ["run", *(args or ["--help"])])
 
 
 def console(stderr: bool = False) -> Console:

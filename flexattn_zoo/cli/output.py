@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
 
 from flexattn_zoo.bench import report
+from flexattn_zoo.bench.case import one_of
 from flexattn_zoo.bench.results import Results, check_writable
 from flexattn_zoo.cli.common import console
 
@@ -22,6 +24,21 @@ def check_files(json: Path | None, csv: Path | None) -> None:
         raise ValueError("--json and --csv name the same file")
     for path in filter(None, (json, csv)):
         check_writable(path)
+
+
+def check_picture(path: Path) -> None:
+    one_of("picture format", path.suffix.lower(), (".png", ".svg", ".pdf"))
+    check_writable(path)
+
+
+def progress() -> Progress:
+    """A bar, if there is a terminal to show it."""
+    errors = console(stderr=True)
+    doing = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    columns = (BarColumn(16), MofNCompleteColumn(), TimeElapsedColumn(), doing)
+    # Redrawn only between measurements: a refreshing thread would disturb them.
+    options = {"auto_refresh": False, "transient": True, "disable": not errors.is_terminal}
+    return Progress(*columns, console=errors, **options)  # type: ignore[arg-type]
 
 
 def save(results: Results, json: Path | None, csv: Path | None) -> None:

@@ -73,7 +73,7 @@ def test_a_plot_draws_the_files_figures(saved):
     results = Results.load(saved)
     curve = draw(results, "tflops").axes[0].containers[0]
     own = [[row["tokens"], row["tflops"]] for row in results.rows if row["contender"] == "auto"]
-    assert curve.get_label() == "auto" and curve.lines[0].get_xydata().tolist() == own
+    assert curve.get_label() == "flexattn_zoo" and curve.lines[0].get_xydata().tolist() == own
 
 
 def test_compare_tells_a_change_from_noise(saved, tmp_path):

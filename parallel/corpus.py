@@ -1,5 +1,6 @@
 """Text files as rows of packed documents. A token is a byte, so there is nothing to download."""
 
+import hashlib
 import itertools
 import random
 import sysconfig
@@ -13,6 +14,7 @@ from torch import Tensor
 VOCABULARY = 256
 END_OF_DOCUMENT = 0  # the NUL byte, which no text holds
 MAX_BYTES = 256 * 2**20
+HELD_OUT = 20  # one part in so many
 
 
 class Row(NamedTuple):
@@ -40,6 +42,19 @@ def read_texts(folder: Path | None) -> list[bytes]:
 
 def _is_hidden(path: Path) -> bool:
     return any(part.startswith(".") for part in path.parts)
+
+
+def split(texts: list[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """Texts to train on, and the held-out end of each, which no seed changes."""
+    cuts = [len(text) - len(text) // HELD_OUT for text in texts]
+    held_out = [text[cut:] for text, cut in zip(texts, cuts, strict=True) if cut < len(text)]
+    if not held_out:
+        raise ValueError(f"no text has {HELD_OUT} bytes, so none can be held out; give more --data")
+    return [text[:cut] for text, cut in zip(texts, cuts, strict=True)], held_out
+
+
+def fingerprint(texts: list[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(texts)).hexdigest()
 
 
 def packed_rows(texts: list[bytes], length: int, seed: int) -> Iterator[Row]:

@@ -6,7 +6,6 @@ The ranks that --tp and --pp leave over share each sequence (context parallelism
 where every rank has one, and on CPU otherwise.
 """
 
-import json
 import math
 import os
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import corpus
+import runs
 import torch
 import torch.distributed as dist
 import typer
@@ -50,12 +50,15 @@ def main(
     pp: Annotated[int, option("Pipeline stages.", min=1)] = 1,
     lr: Annotated[float, option("Peak learning rate.", min=0)] = 6e-3,
     seed: Annotated[int, option("Seeds the weights and the data's order.")] = 0,
-    report: Annotated[Path | None, option("Write each step's figures here, as JSON.")] = None,
+    held_out_rows: Annotated[int, option("Rows of unseen text to score at the end.", min=1)] = 16,
+    report: Annotated[Path | None, option("Save the run for `flexattn-zoo compare show`.")] = None,
 ) -> None:
     """Train a small GPT on packed documents, under tensor, pipeline and context parallelism."""
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     try:
         attention, texts = load_config(config), corpus.read_texts(data)
+        texts, held_out = corpus.split(texts)
+        runs.prepare(report)
         for whole, part, what in (
             (world_size, tp * pp, "the number of ranks by --tp x --pp"),
             (hidden, 2 * heads, "--hidden by twice --heads"),
@@ -84,10 +87,13 @@ def main(
         console.print(f"data:      {len(texts)} files, packed into rows of {seq_len} bytes")
         rows = corpus.packed_rows(texts, seq_len, seed)
         history = train(run, rows, steps, micro_batches, lr, console)
-        if report and not console.quiet:
-            result = {"format": 1, "backend": backends.last_used(), "steps": history}
-            report.parent.mkdir(parents=True, exist_ok=True)
-            report.write_text(json.dumps(result, indent=1))
+        loss = run.evaluate(corpus.packed_rows(held_out, seq_len, seed=0), held_out_rows)
+        if not console.quiet:
+            settings = {"layers": layers, "hidden_size": hidden, "heads": heads, "steps": steps}
+            settings |= {"row_length": seq_len, "rows_a_step": micro_batches, "ranks": world_size}
+            settings |= {"tensor_ranks": tp, "stages": pp, "held_out_rows": held_out_rows}
+            about = {"data": corpus.fingerprint(held_out), "learning_rate": lr} | settings
+            runs.finish(report, attention, seed, loss, history, device, about)
         dist.barrier()
 
 

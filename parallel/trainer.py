@@ -80,6 +80,24 @@ class Trainer:
         dist.all_reduce(total, group=parallel_state.get_context_parallel_group())
         return total.item() / (micro_batches * self.shape.seq_len), float(grad_norm)
 
+    @torch.no_grad()
+    def evaluate(self, rows: Iterator[Row], count: int) -> float:
+        """The mean loss of `count` rows, on the last stage."""
+        self.model.eval()
+        losses = get_forward_backward_func()(
+            forward_step_func=self.forward_step,
+            data_iterator=rows,
+            model=[self.model],
+            num_microbatches=count,
+            seq_length=self.shape.seq_len,
+            micro_batch_size=1,
+            forward_only=True,
+        )
+        self.model.train()
+        summed = sum((entry["loss"] for entry in losses), torch.zeros((), device=self.device))
+        dist.all_reduce(summed, group=parallel_state.get_context_parallel_group())
+        return summed.item() / (count * self.shape.seq_len)
+
     def forward_step(self, rows: Iterator[Row], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         row = next(rows)
         tokens = row.tokens.to(self.device)

@@ -37,7 +37,7 @@ def _bytes(file: str, key: str) -> int | None:
     return int(text.split()[0]) * 1024 if text else None
 
 
-def environment(device: torch.device, processes: int) -> dict[str, Any]:
+def environment(device: torch.device, processes: int, *packages: str) -> dict[str, Any]:
     cpu = _entry("/proc/cpuinfo", "model name") or platform.processor() or platform.machine()
     found = {
         "date": datetime.date.today().isoformat(),
@@ -54,7 +54,7 @@ def environment(device: torch.device, processes: int) -> dict[str, Any]:
     }
     if device.type == "cuda":
         found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
-    for name in _PACKAGES:
+    for name in (*_PACKAGES, *packages):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

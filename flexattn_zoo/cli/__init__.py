@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from flexattn_zoo import __version__
-from flexattn_zoo.cli import bench
+from flexattn_zoo.cli import bench, compare
 from flexattn_zoo.cli.check import check
 from flexattn_zoo.cli.common import friendly
 from flexattn_zoo.cli.explain import explain
@@ -36,7 +36,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """List, draw, explain, check and benchmark attention variants."""
+    """List, draw, explain, check, benchmark and compare attention variants."""
 
 
 app.command("list")(friendly(list_variants))
@@ -44,6 +44,7 @@ app.command("show")(friendly(show))
 app.command("explain")(friendly(explain))
 app.command("check")(friendly(check))
 app.add_typer(bench.app, name="bench")
+app.add_typer(compare.app, name="compare")
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def test_help_loads_no_torch():
 import sys
 from typer.testing import CliRunner
 from flexattn_zoo.cli import app
-for words in ("--help", "--version", "list -h", "bench", "bench plot --help", "bench layer -h"):
+for words in "--help,--version,list -h,bench,bench plot --help,bench layer -h,compare".split(","):
     assert CliRunner().invoke(app, words).exit_code == 0, words
 assert "torch" not in sys.modules
 """

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from flexattn_zoo.comparing.summary import of_files
 from tests.ranks import ROOT
 
 _spec = importlib.util.spec_from_file_location("corpus", ROOT / "parallel" / "corpus.py")
@@ -16,6 +17,7 @@ _spec.loader.exec_module(corpus)
 
 TORCHRUN = "-m torch.distributed.run --nnodes 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
 SMALL = "--steps 12 --seq-len 700 --hidden 32 --heads 2 --micro-batches 2 --lr 0.02"
+SMALL += " --seed 5 --held-out-rows 3"
 
 
 def train(ranks, *arguments):
@@ -29,13 +31,20 @@ def train(ranks, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", ["window_alibi.yaml", "my_variant.yaml"])
 def test_two_ranks_train_as_one_does(tmp_path, config):
-    reports = []
+    reports, held_out = [], []
     for ranks in (1, 2):
         path = tmp_path / f"{ranks}.json"
         done = train(ranks, *SMALL.split(), "--config", f"variants/{config}", "--report", path)
         assert done.returncode == 0, done.stderr[-3000:]
         assert f"CP {ranks}" in done.stdout and "tokens/s  backend tiled" in done.stdout
-        reports.append(json.loads(path.read_text())["steps"])
+        run = json.loads(path.read_text())
+        assert f"loss {run['held_out_loss']:.4f}  variant {run['variant']}  seed 5" in done.stdout
+        reports.append(run["steps"])
+        held_out.append(run["held_out_loss"])
+    assert held_out[1] == pytest.approx(held_out[0], rel=1e-3)
+    assert held_out[0] == pytest.approx(reports[0][-1]["loss"], abs=0.6)
+    found = of_files([tmp_path / "1.json", tmp_path / "2.json"])
+    assert found.names == [f"{run['variant']}, ranks {n}" for n in (1, 2)]
     for figure in ("loss", "grad_norm"):
         one, two = ([step[figure] for step in report] for report in reports)
         assert two == pytest.approx(one, rel=1e-3)
@@ -59,6 +68,13 @@ def test_rows_are_full_and_labels_stay_inside_their_documents(tmp_path):
     assert bytes(row.tokens[0].tolist()) == b"abc\nabc\nab"
     assert bytes(row.labels[0].tolist()) == b"bc\n\0bc\n\0bc"
     assert row.cu_seqlens.tolist() == [0, 4, 8, 10]
+
+
+def test_the_end_of_each_text_is_held_out():
+    texts = [b"a" * 38 + b"yz", b"short"]
+    assert corpus.split(texts) == ([b"a" * 38, b"short"], [b"yz"])
+    with pytest.raises(ValueError, match="none can be held out"):
+        corpus.split([b"short"])
 
 
 def test_a_folder_without_text_is_refused(tmp_path):

@@ -78,7 +78,7 @@ def test_it_runs_and_draws_the_stored_number_of_pictures(path, execute):
         printed = re.findall(r"after token 64: +([\d.]+)", json.dumps(outputs(executed)))
         causal, window, with_first_tokens = map(float, printed)
         assert causal < with_first_tokens < window / 1.5  # what its text claims
-    if path.stem == "7_learned_selection":
+    if path.stem == "6_learned_selection":
         taught, blind = map(int, re.findall(r"chosen (\d+)%", json.dumps(outputs(executed))))
         assert taught > 75 and blind < 35 and len(code(path.stem)[1].splitlines()) < 20
 
@@ -96,8 +96,8 @@ def test_the_mask_of_notebook_2_can_be_changed(run_all):
 
 
 @pytest.mark.slow
-def test_the_variant_of_notebook_4_can_be_changed(run_all):
-    cells = edited(code("4_context_parallelism", "## It depends"), ("131_072", "8192"))
+def test_the_variant_of_notebook_3_can_be_changed(run_all):
+    cells = edited(code("3_context_parallelism", "## It depends"), ("131_072", "8192"))
     own = "fz.documents(fz.causal())"
     routes = ("data = {}", "data = {'expert': torch.arange(tokens)[None] % 4}")
     runs = {
@@ -110,8 +110,8 @@ def test_the_variant_of_notebook_4_can_be_changed(run_all):
 
 
 @pytest.mark.slow
-def test_notebook_6_runs_twice_in_one_kernel(run_all):
-    cells = code("6_megatron_and_benchmarks", "## Reading")  # the rest is other processes
+def test_notebook_5_runs_twice_in_one_kernel(run_all):
+    cells = code("5_megatron_and_benchmarks", "## Reading")  # the rest is other processes
     first, second = (re.findall(r"loss ([\d.]+)", str(run)) for run in run_all(cells, cells))
     assert len(first) == 5 and first == second
 

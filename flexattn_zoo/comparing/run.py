@@ -43,7 +43,9 @@ def _blamed(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(str(error) if name in str(error) else f"{name}: {error}") from error
+        if name == BASELINE or name in str(error):
+            raise
+        raise ValueError(f"{name}: {error}") from error
 
 
 class Run:
@@ -103,8 +105,11 @@ class Run:
             with _blamed(entrant.name):
                 try:
                     row["cache_bytes"] = self._generate(entrant).cache_bytes
-                except torch.OutOfMemoryError:
-                    row.update(status="skipped", reason="out of memory")
+                except ValueError:
+                    raise
+                except Exception:  # such as running out of memory, which the others may not
+                    with recorded(row):
+                        raise
         for entrant, row in pairs:
             if row["status"] == "ok":
                 with recorded(row):

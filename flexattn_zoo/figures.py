@@ -155,7 +155,7 @@ def _draw(
         if len(entry.spread) > 1:
             axes.plot(entry.spread, [place] * len(entry.spread), "k|-", linewidth=0.6, mew=0.6)
         # In a column of their own, where no mark can cover them.
-        beside: dict[str, Any] = {"xycoords": ("axes fraction", "data"), "va": "center"}
+        beside: dict[str, Any] = {"xycoords": ("axes fraction", "data"), "va": "center_baseline"}
         axes.annotate(
             entry.text, (1, place), (3, 0), textcoords="offset points", fontsize=7, **beside
         )

@@ -25,7 +25,7 @@ def describe(attention: Config) -> str:
     """All of a config that changes what the model computes."""
     selectors: Iterable[Any] = getattr(attention, "select", ())
     words = [*map(str, attention.variants), *(f"select {x or 'none'}" for x in selectors)]
-    return ", ".join(words) + " (may see the future)" * attention.allow_future
+    return "; ".join(words) + " (may see the future)" * attention.allow_future
 
 
 def finish(
@@ -42,6 +42,9 @@ def finish(
     print(f"held-out loss {held_out_loss:.4f}  variant {variant}  seed {seed}", flush=True)
     if path:
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        for key in ("backend", "layout", "exchange", "compile", "overlap"):
+            if (value := getattr(attention, key)) != getattr(Config, key):
+                settings = settings | {key: str(value)}
         run = {"format": 1, "variant": variant, "seed": seed, "held_out_loss": held_out_loss}
         run |= {"settings": settings | {"hardware": hardware}}
         run |= {"backend": backends.last_used(), "steps": steps}

@@ -70,6 +70,8 @@ def layers_of(attention: Config, length: int) -> list[fz.Variant]:
     variants = map(attention.variant_for, range(max(len(attention.variants), 2)))
     layers = [v if v.reads_documents else fz.documents(v) for v in variants]
     for variant in layers:
+        for name in variant.data_names() - {"document_ids"}:
+            raise ValueError(f"{variant} reads the data {name!r}, and this program has none")
         if fz.plan(variant, length, heads=HEADS, cu_seqlens=[0, length]).sees_future:
             raise ValueError(f"{variant} lets tokens see their labels; join it with causal()")
     return layers

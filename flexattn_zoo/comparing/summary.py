@@ -162,13 +162,14 @@ def of_runs(runs: Mapping[Path, Mapping[str, Any]]) -> Summary:
     losses = [[run["held_out_loss"] for run in row] for row in rows]
     speeds = [[speed for run in row for speed in _speed(run)] for row in rows]
     measures = _measured(
-        Measure("Held-out loss (nats a token)", losses, "{:.3f}".format, is_quality=True),
+        Measure("Held-out loss (nats)", losses, "{:.3f}".format, is_quality=True),
         Measure("Training (tokens/s)", speeds),
     )
     shared = ", ".join(words(settings[0], [key for key in keys if key not in differing]))
     caption = "Mean loss and median speed; each tick is a seed." * any(len(r) > 1 for r in rows)
+    caption += f" All runs: {shared}." * bool(shared)
     notes = [f"{name}: seeds {', '.join(map(str, seeds))}" for name, seeds in groups.items()]
-    return Summary(list(groups), measures, f"{shared}. {caption}".strip(". ") + ".", notes)
+    return Summary(list(groups), measures, caption.strip(), notes)
 
 
 def _speed(run: Mapping[str, Any]) -> list[float]:

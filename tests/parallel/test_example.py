@@ -33,6 +33,6 @@ def test_the_fsdp_example_trains_on_two_ranks_as_on_one(tmp_path):
     assert two == pytest.approx(one, abs=1e-3)
     assert two[-2] < 0.75 * two[0]
     run = json.loads((tmp_path / "2.json").read_text())
-    assert run["seed"] == 3 and run["variant"].startswith("sliding_window(128) & alibi(), ")
+    assert run["seed"] == 3 and run["variant"].startswith("sliding_window(128) & alibi(); ")
     assert run["held_out_loss"] == pytest.approx(two[-1], abs=1e-4) and two[-1] < 0.75 * two[0]
     assert of_files([tmp_path / "2.json"]).measures[0].samples == [[run["held_out_loss"]]]

@@ -75,9 +75,10 @@ def test_it_runs_and_draws_the_stored_number_of_pictures(path, execute):
     assert "FAIL" not in str([o.get("data", {}).get("text/html") for o in outputs(executed)])
     assert pictures(executed) == pictures(nbformat.read(path, 4))
     if PRETRAINED in path.read_text(encoding="utf-8"):
-        printed = re.findall(r"after token 64: +([\d.]+)", json.dumps(outputs(executed)))
-        causal, window, with_first_tokens = map(float, printed)
+        table = outputs(executed)[0].text
+        causal, window, with_first_tokens = map(float, re.findall(r"[n)]  +([\d.]+) ", table)[:3])
         assert causal < with_first_tokens < window / 1.5  # what its text claims
+        assert len(re.findall(r"\(0\.2\dx\) *$", table, re.MULTILINE)) == 2  # the cache
     if path.stem == "6_learned_selection":
         taught, blind = map(int, re.findall(r"chosen (\d+)%", json.dumps(outputs(executed))))
         assert taught > 75 and blind < 35 and len(code(path.stem)[1].splitlines()) < 20

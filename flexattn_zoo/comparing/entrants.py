@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from flexattn_zoo import hf
 from flexattn_zoo.config import Config
 from flexattn_zoo.hf import with_flex_attention
 from flexattn_zoo.planning.plan import plan
@@ -32,12 +33,16 @@ class Entrant:
             torch.default_generator.manual_seed(0)  # untrained parameters are the same each time
             with_flex_attention(model, self.config, checkpoint=self.checkpoint)
 
-    def untrained(self, model: Any, folder: str | None) -> list[str]:
+    def new_cache(self, model: Any) -> Any:
+        """The one that `generate` would use; with None, the model makes its own."""
+        return None if isinstance(self.config, str) else hf.ShrinkingCache(model)
+
+    def untrained(self, model: Any, folder: str) -> list[str]:
         """Its parameters that neither the model nor its folder has. It keeps those that do."""
         self.enter(model)
         paths = (path.partition(".flex_attention.") for path, _ in model.named_parameters())
         names = sorted({name for _, _, name in paths if name})
-        if names and folder and not isinstance(self.config, str):
+        if names and not isinstance(self.config, str):
             with contextlib.suppress(ValueError):
                 with_flex_attention(model, self.config, checkpoint=folder)
                 self.checkpoint, names = folder, []
@@ -53,8 +58,14 @@ def refuse_data(config: Config) -> None:
             )
 
 
-def vet(config: Config, context: int, heads: int) -> list[str]:
-    """Refuse a variant that would see the token that it predicts. Returns notes on the others."""
+def vet(config: Config, context: int, heads: int) -> tuple[Config, list[str]]:
+    """What of `config` applies, with notes. A variant that sees what it predicts is refused."""
+    unset = {key: getattr(Config, key) for key in ("layout", "exchange", "overlap", "compile")}
+    notes = [
+        f"{key} is a setting of Megatron's, and plays no part here"
+        for key, default in unset.items()
+        if getattr(config, key) != default
+    ]
     idle = []
     for variant in config.variants:
         cuts = [0, context] if variant.reads_documents else None
@@ -67,5 +78,5 @@ def vet(config: Config, context: int, heads: int) -> list[str]:
         is_mask = all(term.kind == "mask" for term in variant.terms())
         idle.append(is_mask and planned.planned.pairs == heads * context * (context + 1) // 2)
     if all(idle) and set(config.variants) != {causal()}:
-        return [f"equals causal() at {context:,} tokens; a longer --context may tell them apart"]
-    return []
+        notes.append(f"equals causal() at {context:,} tokens; try a longer --context")
+    return replace(config, **unset), notes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,17 +53,19 @@ class Generation(NamedTuple):
     cache_bytes: int
 
 
-def generation(model: Any, ids: Tensor, decoded: int) -> Generation:
+def generation(model: Any, ids: Tensor, decoded: int, cache: Any) -> Generation:
     """Read a prompt, then the last `decoded` of `ids` one by one, so no variant picks its own."""
     prompt, rest = ids[:, :-decoded], ids[:, -decoded:]
 
-    def step(tokens: Tensor, cache: Any = None) -> Any:
-        out = model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return out.past_key_values
+    # Later versions of transformers have the shorter name.
+    key = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+    def step(tokens: Tensor) -> Any:
+        return model(tokens, use_cache=True, logits_to_keep=1, **{key: cache})[key]
 
     def decode() -> None:
         for token in rest.split(1, dim=1):
-            step(token, cache)
+            step(token)
 
     cache, prefill_ms = wall(lambda: step(prompt), ids.device)
     decode_ms = wall(decode, ids.device)[1]

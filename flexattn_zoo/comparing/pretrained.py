@@ -5,17 +5,19 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
+import textwrap
 from typing import Any
 
 import torch
+
+from flexattn_zoo.hf import checkpoint
 
 
 class Pretrained:
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         self.name, self.trusts = os.path.expanduser(name), trust_remote_code
-        self.folder = self.name if os.path.isdir(self.name) else None
         is_path = os.path.exists(self.name) or self.name.startswith((".", os.sep))
-        if (self.folder or is_path) and not os.path.isfile(os.path.join(self.name, "config.json")):
+        if is_path and not os.path.isfile(os.path.join(self.name, "config.json")):
             raise ValueError(f"the model {name} is not a folder with a config.json")
         if importlib.util.find_spec("transformers") is None:
             raise ValueError("compare needs transformers: pip install 'flexattn-zoo[hf]'")
@@ -27,7 +29,11 @@ class Pretrained:
             raise ValueError(
                 f"{name} is a {config.model_type} model, and perplexity needs a decoder-only one"
             )
+        self.folder = os.path.dirname(transformers.utils.cached_file(self.name, "config.json"))
+        self.has_variant = hasattr(config, checkpoint.KEY)
         self.config = config.get_text_config()
+        if not hasattr(self.config, "num_attention_heads"):
+            raise ValueError(f"{name} is a {config.model_type} model, which has no attention")
         self.longest: int | None = getattr(self.config, "max_position_embeddings", None)
         self.tokenizer = self._load(transformers.AutoTokenizer, "tokenizer")
 
@@ -35,9 +41,11 @@ class Pretrained:
         try:
             return auto.from_pretrained(self.name, trust_remote_code=self.trusts, **options)
         except Exception as error:  # the hub, safetensors and tokenizers each have their own
-            cause = str(error).strip().partition("\n")[0]
+            cause = textwrap.shorten(str(error), 300)
             if "trust_remote_code" in str(error) and not self.trusts:
                 cause = "it needs code of its own; --trust-remote-code runs that, if you trust it"
+            elif what == "config" and not os.path.isdir(self.name):
+                cause = f"there is no such folder, and the hub says: {cause}"
             raise ValueError(f"cannot load the {what} of {self.name}: {cause}") from error
 
     def tokens(self, text: str) -> tuple[list[int], list[int]]:

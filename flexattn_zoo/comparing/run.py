@@ -24,6 +24,7 @@ from flexattn_zoo.comparing.text import cut
 from flexattn_zoo.config import Config
 
 DECODED = 32
+_WITHOUT = "the model was saved with a variant, and this row runs without it"
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,15 @@ class Run:
         self.decoded = how.decode or min(DECODED, context // 2)
         if self.decoded >= context:
             raise ValueError(f"--decode {how.decode} leaves no prompt in a context of {context}")
-        notes: dict[str, list[str]] = {BASELINE: []}
+        notes: dict[str, list[str]] = {BASELINE: [_WITHOUT] * source.has_variant}
+        vetted, heads = {}, source.config.num_attention_heads
         for name, config in configs.items():
             with _blamed(name):
-                notes[name] = entrants.vet(config, context, source.config.num_attention_heads)
+                vetted[name], notes[name] = entrants.vet(config, context, heads)
 
         self.model = source.model(how.dtype, how.device)
         own = self.model.config.get_text_config()._attn_implementation
-        self.entrants = [Entrant(BASELINE, own), *(Entrant(*item) for item in configs.items())]
+        self.entrants = [Entrant(BASELINE, own), *(Entrant(*item) for item in vetted.items())]
         self.rows: list[Row] = []
         for entrant in self.entrants:
             with _blamed(entrant.name):
@@ -125,7 +127,8 @@ class Run:
 
     def _generate(self, entrant: Entrant) -> measures.Generation:
         entrant.enter(self.model)
-        return measures.generation(self.model, self._ids(0).repeat(self.how.batch, 1), self.decoded)
+        ids, cache = self._ids(0).repeat(self.how.batch, 1), entrant.new_cache(self.model)
+        return measures.generation(self.model, ids, self.decoded, cache)
 
     def _score(self, entrant: Entrant, begin: Callable[[str], None]) -> Row:
         entrant.enter(self.model)

@@ -164,18 +164,20 @@ def test_ctrl_c_keeps_finished_rows_and_whole_rounds(during, call, rows, rounds,
     assert samples == [rounds] * rows and all(row["perplexity"] > 1 for row in found["rows"])
 
 
-def test_untrained_parameters_are_flagged_and_trained_ones_are_read():
-    result = compare("causal() & sinks()", "sliding_window(48)")
+def test_untrained_parameters_are_flagged_and_trained_ones_are_read(tmp_path):
+    (tmp_path / "wide.yaml").write_text("variant: sliding_window(48)\nlayout: zigzag")
+    result = compare("causal() & sinks()", "wide.yaml")
     _, sinks, wide = saved(result)["rows"]
     assert sinks["untrained"] == ["sinks_logits"] and "sinks() (untrained)" in result.stdout
     assert result.stderr.index("untrained") < result.stderr.index("perplexity")
-    assert "equals causal()" in wide["notes"][0]
+    assert "layout" in wide["notes"][0] and "equals causal()" in wide["notes"][1]
 
     model = with_flex_attention(build(), "causal() & sinks()")
     for layer in model.model.layers:
         layer.self_attn.flex_attention.sinks_logits.data.fill_(3)
     save(model, "model")
-    trained = saved(compare("causal() & sinks()", options="--windows 1"))["rows"][1]
+    own, trained = saved(compare("causal() & sinks()", options="--windows 1"))["rows"]
+    assert "saved with a variant" in own["notes"][0]
     ids = torch.tensor([TOKENS[:48]])
     assert not trained["untrained"]
     assert trained["loss"] == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
@@ -207,6 +209,7 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path):
         ("causal()", "--text absent.txt", "No such file"),
         ("causal()", "--model ./absent", "not a folder with a config.json"),
         ("causal()", "--model bert", "decoder-only"),
+        ("causal()", "--model mamba", "has no attention"),
         ("causal()", "--model remote", "--trust-remote-code"),
         ("causal()", "--context 129", "beyond the model's 128 positions"),
         ("causal()", "--stride 49", "would skip tokens"),
@@ -226,6 +229,7 @@ def test_bad_input_is_refused_before_the_weights_load(variant, options, message,
         "wide.txt": "w1 w2".encode("utf-16-le"),
         "model/model.safetensors": b"\x89\xff",
         "bert/config.json": b'{"model_type": "bert"}',
+        "mamba/config.json": b'{"model_type": "mamba"}',
         "remote/config.json": json.dumps(remote).encode(),
         "remote/code.py": b"raise SystemExit(9)",
     }.items():

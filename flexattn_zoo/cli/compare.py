@@ -159,8 +159,8 @@ def _configs(
 
 def _measure(job: "Run", json: Path | None) -> None:
     progress = output.progress()
-    errors, task = progress.console, progress.add_task("", total=job.steps, completed=-1)
-    last_line = time.monotonic()
+    errors, task = progress.console, progress.add_task("", total=job.steps)
+    last_line, begun = time.monotonic(), 0
     for row in job.rows:
         for note in row["notes"]:
             errors.print(f"Note: {row['name']}: {note}")
@@ -168,10 +168,12 @@ def _measure(job: "Run", json: Path | None) -> None:
     def log(text: str) -> None:
         nonlocal last_line
         last_line = time.monotonic()
-        errors.print(f"[{progress.tasks[0].completed + 1:.0f}/{job.steps}] {text}")
+        errors.print(f"[{begun}/{job.steps}] {text}")
 
     def begin(text: str) -> None:
-        progress.update(task, description=text, advance=1, refresh=True)
+        nonlocal begun
+        progress.update(task, description=text, completed=begun, refresh=True)
+        begun += 1
         if not errors.is_terminal and time.monotonic() - last_line > QUIET_SECONDS:
             log(text)
 

@@ -107,6 +107,7 @@ def of_comparison(results: Comparison) -> Summary:
         f"{Path(s['model']).name} in {s['dtype']} on {s['text']}, context of {s['context']:,} "
         f"tokens, batch of {s['batch']}. {report.describe(results.environment)}."
     )
+    caption += " Each tick is a round of timing." * (rounds > 1)
     notes = [
         f"Perplexity: {s['scored_tokens']:,} of the text's {s['text_tokens']:,} tokens, in "
         f"{_count(s['windows'], 'window')} of {s['context']:,} with a stride of {s['stride']:,}.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -85,7 +86,8 @@ def _axis(figure: str) -> str:
 
 
 def _name(row: Row) -> str:
-    return _CONTENDERS.get(row["contender"], row["contender"].replace("/", ", "))
+    name: str = row["contender"]
+    return _CONTENDERS.get(name, name.replace("/", ", "))
 
 
 def _grouped(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Row]]:
@@ -132,7 +134,8 @@ def _curves(groups: dict[str, list[Row]], figure: str, caption: str) -> Figure:
     across, down = min(len(groups), COLUMNS), -(-len(groups) // COLUMNS)
     width, in_legend = (figures.COLUMN, 1) if across == 1 else (figures.PAGE, 3)
     height = 2.3 * down + 0.16 * -(-len(contenders) // in_legend)
-    lengths, curves, first = sorted({row["tokens"] for row in every}), {}, None
+    lengths, first = sorted({row["tokens"] for row in every}), None
+    curves: dict[str, Any] = {}
     lengths = lengths[:: -(-len(lengths) // 4)]
     with figures.styled(width, height, caption) as picture:
         for place, (title, rows) in enumerate(groups.items()):
@@ -141,7 +144,8 @@ def _curves(groups: dict[str, list[Row]], figure: str, caption: str) -> Figure:
             for n, name in enumerate(contenders):
                 if own := sorted((r for r in rows if _name(r) == name), key=lambda r: r["tokens"]):
                     curves[name] = axes.errorbar(
-                        *([row[key] for row in own] for key in ("tokens", figure)),
+                        [row["tokens"] for row in own],
+                        [row[figure] for row in own],
                         [_error(row, figure) for row in own],
                         color=_colour(n),
                         marker=figures.MARKERS[n % len(figures.MARKERS)],

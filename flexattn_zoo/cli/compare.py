@@ -142,7 +142,7 @@ def _configs(
 ) -> "dict[str, Config]":
     from flexattn_zoo.comparing.entrants import BASELINE, refuse_data
 
-    configs = {}
+    configs: dict[str, Config] = {}
     for name in sources:
         source = name
         if not os.path.isfile(name) and (named := re.fullmatch(r"([^(=]+)=(.+)", name, re.S)):

@@ -32,7 +32,8 @@ def summed_loss(model: Any, ids: Tensor, scored: int) -> Tensor:
 @contextlib.contextmanager
 def _body_once(model: Any) -> Iterator[None]:
     """Later calls run the head alone. Many models scale or cap logits, so theirs has to run."""
-    body, outputs = model.get_decoder(), []
+    body = model.get_decoder()
+    outputs: list[Any] = []
     forward = body.forward
 
     def once(*args: Any, **kwargs: Any) -> Any:

@@ -93,7 +93,7 @@ def of_comparison(results: Comparison) -> Summary:
     rows, s = results.rows, results.settings
 
     def samples(key: str, unit: float = 1) -> list[list[float]]:
-        found = (row.get(key, []) if row["status"] == "ok" else [] for row in rows)
+        found: list[Any] = [row.get(key, []) if row["status"] == "ok" else [] for row in rows]
         return [[x / unit for x in (own if isinstance(own, list) else [own])] for own in found]
 
     measures = _measured(

@@ -76,7 +76,8 @@ def test_it_runs_and_draws_the_stored_number_of_pictures(path, execute):
     assert pictures(executed) == pictures(nbformat.read(path, 4))
     if PRETRAINED in path.read_text(encoding="utf-8"):
         table = next(o.text for o in outputs(executed) if "Perplexity" in o.get("text", ""))
-        causal, window, with_first_tokens = map(float, re.findall(r"[n)]  +([\d.]+) ", table)[:3])
+        printed = re.findall(r"^\S.*?  +([\d.]+) ", table, re.MULTILINE)
+        causal, window, with_first_tokens = map(float, printed)
         assert causal < with_first_tokens < window / 1.5  # what its text claims
         assert len(re.findall(r"\(0\.2\dx\) *$", table, re.MULTILINE)) == 2  # the cache
     if path.stem == "6_learned_selection":

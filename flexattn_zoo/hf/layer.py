@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ from flexattn_zoo.variants.registry import in_catalog
 class FlexLayer(nn.Module):
     """A child of the model's attention module, which owns the variant's learnable parameters."""
 
+    sources = ()  # with `ticket`, what the operator asks of a plan
+
     def __init__(self, site: Site, host: Any) -> None:
         super().__init__()
         self.site, self.variant = site, site.variant
@@ -47,7 +49,7 @@ class FlexLayer(nn.Module):
             self.register_parameter(key, trained if fits else nn.Parameter(initial))
             self.head_dims[key] = declared.head_dim
         self.holds_trained = _holds_trained(self.variant)
-        self.shard = Shard.of(host)
+        self.shard: Shard | None = None
         self.is_agreed = False
         self.ticket = tickets.issue(site)
 
@@ -114,7 +116,7 @@ class FlexLayer(nn.Module):
     def _eager(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
         site, (query, key, value) = self.site, qkv
         variant, keys = site.with_models(*own[:2]), key.shape[2]
-        mask = tickets.redeem(mask.ticket) if isinstance(mask, Handle) else mask
+        mask = mask.mask if isinstance(mask, Handle) else mask
         mask, gone = site.described(mask, query, keys, own[2]), ()
         if mask.cache is not None:
             call = keywords.get("head_offset", 0), keywords["params"]
@@ -137,7 +139,7 @@ class FlexLayer(nn.Module):
             data["mask"] = mask.ticket
         call = checked_call(*qkv, order="bshd", data=data, **keywords)
         call = call._replace(extras=[f"{x}" for x in own])
-        out = launch_traced(SimpleNamespace(ticket=self.ticket, sources=()), call).out
+        out = launch_traced(self, call).out
         return out.transpose(1, 2).contiguous()
 
     def _for_shard(self, heads: int, params: dict[str, Tensor], inputs: Any) -> dict[str, int]:
@@ -149,7 +151,7 @@ class FlexLayer(nn.Module):
                     f"layer {self.site.index} runs {heads} of the model's {whole} heads, and its "
                     f"query projection does not say which; {self.variant} may need to know"
                 )
-            return {"num_heads": whole}
+            return {"num_heads": max(heads, whole)}
         if self.holds_trained:
             raise ValueError(
                 f"{self.variant} holds a tensor that needs gradients, of which each rank would "
@@ -195,6 +197,12 @@ def _holds_trained(variant: Variant) -> bool:
             pending += x.values() if isinstance(x, dict) else x
         elif inspect.isfunction(x):
             pending += captured_by(x)
+        elif isinstance(x, functools.partial):
+            pending += [x.func, x.args, x.keywords]
+        elif inspect.ismethod(x):
+            pending += [x.__self__, x.__func__]
+        elif not (isinstance(x, type | Tensor) or inspect.ismodule(x)):
+            pending += getattr(x, "__dict__", {}).values()
     return any(isinstance(x, Tensor) and is_trainable(x) for x in seen.values())
 
 

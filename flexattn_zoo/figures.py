@@ -10,7 +10,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 from matplotlib import ticker
@@ -81,7 +81,7 @@ def _lines(text: str) -> int:
     return text.count("\n") + 1
 
 
-def scale(axes: Axes, which: str, values: Sequence[float]) -> bool:
+def scale(axes: Axes, which: Literal["x", "y"], values: Sequence[float]) -> bool:
     """Give the axis "x" or "y" plain numbers, and a logarithmic scale if `values` need one."""
     axis = getattr(axes, f"{which}axis")
     is_log = 0 < min(values, default=0) < max(values, default=0) / LINEAR_UP_TO

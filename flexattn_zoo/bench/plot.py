@@ -74,7 +74,7 @@ def _words(row: Row, keys: Sequence[str]) -> str:
         if key == "ranks":
             return f"{row[key]} rank" + "s" * (row[key] != 1)
         if key == "passes":
-            return _PASSES.get(row[key], row[key])
+            return _PASSES.get(row[key]) or row[key]
         return _SETTINGS.get(key, "{}").format(row[key])
 
     return ", ".join(say(key) for key in keys if row.get(key) is not None)
@@ -87,7 +87,7 @@ def _axis(figure: str) -> str:
 
 def _name(row: Row) -> str:
     name: str = row["contender"]
-    return _CONTENDERS.get(name, name.replace("/", ", "))
+    return _CONTENDERS.get(name) or name.replace("/", ", ")
 
 
 def _grouped(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, list[Row]]:

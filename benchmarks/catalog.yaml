@@ -14,6 +14,7 @@ sweeps:
       block_causal: block_causal(512)
       block_diffusion: block_diffusion(32)
       shared_prefix: shared_prefix()
+      prefix_tree: prefix_tree() & causal()
       image_spans: image_spans()
       natten: natten([-1, 128], 13)
       sliding_tile: sliding_tile([-1, 128], 48, 16)

@@ -15,6 +15,7 @@ _HOMES = {
     "module": ("Attention",),
     "planning.plan": ("Plan", "plan"),
     "plots": ("plot",),
+    "trees": ("PackedTree", "pack_tree"),
     "formula.refusals": ("TraceError",),
     "variants.algebra": ("Variant",),
     "variants.catalog.grids": ("tile_order",),
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
     from flexattn_zoo.planning.plan import Plan as Plan
     from flexattn_zoo.planning.plan import plan as plan
     from flexattn_zoo.plots import plot as plot
+    from flexattn_zoo.trees import PackedTree as PackedTree
+    from flexattn_zoo.trees import pack_tree as pack_tree
     from flexattn_zoo.variants.algebra import Variant as Variant
     from flexattn_zoo.variants.annotations import *  # noqa: F403
     from flexattn_zoo.variants.catalog import *  # noqa: F403

@@ -29,6 +29,9 @@ class StripOracle(Oracle):
         self.first = first
         self.pieces = {key: [Cut(*piece) for piece in all_] for key, all_ in self.pieces.items()}
 
+    def like(self, sample: Sample, first: int) -> Oracle:
+        return StripOracle(sample, first)
+
     def _skipped(self, piece: Piece) -> int:
         """The piece's queries that lie before the strip."""
         return max(self.first - piece.start, 0)

@@ -1,7 +1,8 @@
 """Dense attention from the variant's own functions.
 
 It shares nothing with the tracer, the planner or the backends: each function is called under vmap,
-as FlexAttention defines it, and inside `documents(...)` on one document's data at a time.
+as FlexAttention defines it, inside `documents(...)` on one document's data at a time, and in a
+prefix tree on one sequence's.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,15 @@ from torch.overrides import TorchFunctionMode
 
 from flexattn_zoo._torch import tree_map_only
 from flexattn_zoo.checking.samples import Sample, as_tensor, axes_of, layout_of, tokens_of
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Either, Term, Variant
+from flexattn_zoo.variants.algebra import (
+    DOCUMENT_IDS,
+    TREE_POSITIONS,
+    Both,
+    Documents,
+    Either,
+    Term,
+    Variant,
+)
 from flexattn_zoo.variants.annotations import BATCH, LENGTH, SPAN
 
 
@@ -42,7 +52,21 @@ def documents(sample: Sample) -> list[Piece]:
     return [Piece(row, *run) for row in range(len(sample.q)) for run in runs[row % len(ids)]]
 
 
+def sequences(positions: list[int]) -> Iterator[list[int]]:
+    """The tokens from a prefix tree's root to each leaf."""
+    path: list[int] = []
+    for token, position in enumerate(positions):
+        if position < len(path):
+            yield path
+            path = path[:position]
+        path.append(token)
+    yield path
+
+
 class Oracle:
+    first = 0  # the position of the first query
+    path: Tensor | None = None  # the sample's tokens among the data's, if it is part of a tree
+
     def __init__(self, sample: Sample) -> None:
         self.sample, q = sample, sample.q
         rows = [Piece(row, 0, sample.tokens, row) for row in range(len(q))]
@@ -52,6 +76,8 @@ class Oracle:
     def attend(self) -> tuple[Tensor, Tensor]:
         """The output, and the changed scores with -inf at hidden pairs."""
         sample, q = self.sample, self.sample.q
+        if sample.variant.reads_tree and self.path is None:
+            return self._attend_by_sequence()
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (sample.k, sample.v))
         visible = self._visible(sample.variant, False)
         scores, sinks = (q @ k.mT).double() * q.shape[3] ** -0.5, []
@@ -69,11 +95,30 @@ class Oracle:
         weights = logits.softmax(3)[..., : sample.tokens].masked_fill(is_empty, 0)
         return weights.to(v.dtype) @ v, scores.detach()
 
+    def _attend_by_sequence(self) -> tuple[Tensor, Tensor]:
+        whole, trees = self.sample, self.sample.data[TREE_POSITIONS].tolist()
+        out = whole.v.new_zeros(*whole.q.shape[:3], whole.v.shape[3])
+        scores = torch.full_like(self.nothing, -torch.inf, dtype=torch.float64)
+        for row, tree in enumerate(trees):
+            rows = slice(row, row + 1) if trees[1:] else slice(None)
+            for path in (torch.tensor(x, device=out.device) for x in sequences(tree)):
+                own = path[(path >= self.first) & (path < self.first + out.shape[2])] - self.first
+                ids = {n: x[:, path] for n, x in whole.data.items() if n == DOCUMENT_IDS}
+                q, k, v = whole.q[:, :, own], whole.k[:, :, path], whole.v[:, :, path]
+                sample = replace(whole, q=q, k=k, v=v, data=whole.data | ids)
+                alone = self.like(sample, int((path < self.first).sum()))
+                alone.path = path
+                found = alone.attend()
+                out[rows, :, own], scores[rows, :, own[:, None], path] = (x[rows] for x in found)
+        return out, scores
+
+    def like(self, sample: Sample, first: int) -> Oracle:
+        return Oracle(sample)
+
     def _visible(self, variant: Variant, packed: bool) -> Tensor:
         if isinstance(variant, Term):
-            return (
-                self._mask(variant, packed) if variant.kind in ("mask", "moba") else ~self.nothing
-            )
+            hides = variant.kind in ("mask", "moba") and variant.name != "prefix_tree"
+            return self._mask(variant, packed) if hides else ~self.nothing
         is_documents = isinstance(variant, Documents)
         inner = [self._visible(v, packed or is_documents) for v in variant.operands]
         if is_documents:
@@ -157,6 +202,9 @@ class Oracle:
         axes = axes_of(layout, value)
         if axes[:1] == ("document",) and len(value) > 1 and packed:
             return value[piece.number, None]
+        for dim, axis in enumerate(axes):
+            if self.path is not None and axis in ("token", "query") and value.shape[dim] > 1:
+                value = value.index_select(dim, self.path)
         return tokens_of(value, axes, piece.start, piece.stop)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.planning.context import whole_number
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Term, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Term, Variant
 from flexattn_zoo.variants.annotations import TOKEN, Layout
 from flexattn_zoo.variants.catalog import examples
 from flexattn_zoo.variants.registry import suggestion
@@ -93,7 +93,7 @@ class Sample:
             return x[:, donors].where(where.to(x.device)[(..., *[None] * (x.ndim - 2))], x)
 
         data, layouts = dict(self.data), _layouts(self.variant)
-        for name in data.keys() - {DOCUMENT_IDS}:
+        for name in data.keys() - {DOCUMENT_IDS, TREE_POSITIONS}:
             axes = axes_of(layouts[name], data[name])
             if axes[1:2] in (("token",), ("query",)) and "token" not in axes[2:]:
                 data[name] = mixed(data[name])

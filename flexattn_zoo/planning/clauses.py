@@ -11,15 +11,25 @@ import numpy as np
 import torch
 
 from flexattn_zoo.formula.dtypes import smoothed
-from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, Q, cast, number, tables_of
+from flexattn_zoo.formula.expr import SCORE, TRUE, B, Expr, H, K, Q, cast, number, tables_of
 from flexattn_zoo.formula.refusals import TraceError, first_line, quote
 from flexattn_zoo.formula.tables import lineage
 from flexattn_zoo.formula.trace import Entry, Trace, trace
 from flexattn_zoo.planning.context import Context
 from flexattn_zoo.planning.proof import Subject, prove
-from flexattn_zoo.planning.scopes import DocumentScope, RowScope
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Both, Documents, Either, Not, Term, Variant
+from flexattn_zoo.planning.scopes import PATH_LENGTH, DocumentScope, PathScope, RowScope
+from flexattn_zoo.variants.algebra import (
+    DOCUMENT_IDS,
+    TREE_POSITIONS,
+    Both,
+    Documents,
+    Either,
+    Not,
+    Term,
+    Variant,
+)
 from flexattn_zoo.variants.annotations import BATCH, LENGTH, POSITION, SPAN, TOKEN
+from flexattn_zoo.variants.catalog.branches import prefix_tree
 from flexattn_zoo.variants.definition import INDICES
 from flexattn_zoo.variants.registry import in_catalog
 
@@ -43,6 +53,7 @@ class Clause:
 
     variant: Variant
     packed: bool
+    in_tree: bool = False
 
     @property
     def kind(self) -> str:
@@ -51,6 +62,7 @@ class Clause:
     def missing(self, context: Context) -> set[str]:
         """The data and parameters that it needs and `context` lacks."""
         data = self.variant.data_names() | ({DOCUMENT_IDS} if self.packed else set())
+        data |= {TREE_POSITIONS} if self.in_tree else set()
         return (data - set(context.data)) | (set(self.variant.params()) - set(context.params))
 
     @property
@@ -96,6 +108,8 @@ def _trace(variant: Variant, context: Context, packed: bool) -> Expr:
 
 
 def _trace_term(term: Term, context: Context, packed: bool) -> Traced:
+    if term.definition is prefix_tree and context.paths:
+        return Traced("mask", context.paths.before_end(Q, K))  # `bind_mask` hides later keys
     if term.kind == "mask" and context.inputs:  # its tiles follow from the values as they are now
         context = replace(context, inputs={})
     try:
@@ -109,9 +123,15 @@ def _trace_term(term: Term, context: Context, packed: bool) -> Traced:
     return Traced(term.kind, expr, in_float32)
 
 
+def _scope(context: Context, packed: bool) -> RowScope:
+    boundaries = context.boundaries if packed else None
+    if context.paths is not None:
+        return PathScope(context, context.paths, boundaries)
+    return RowScope(context) if boundaries is None else DocumentScope(context, boundaries)
+
+
 def _formula(term: Term, context: Context, packed: bool, score_dtype: torch.dtype) -> Trace:
-    boundaries, definition = context.boundaries if packed else None, term.definition
-    scope = RowScope(context) if boundaries is None else DocumentScope(context, boundaries)
+    scope, definition = _scope(context, packed), term.definition
     indices = {"score": cast(SCORE, score_dtype), "b": B, "h": H, "q": scope.q, "k": scope.k}
     given = [indices[i] for i in INDICES[term.kind]]
 
@@ -131,8 +151,7 @@ def _formula(term: Term, context: Context, packed: bool, score_dtype: torch.dtyp
             raise
         scope.length = None  # it needs a plain number, and the proof tells if the row's will do
         traced = run()
-    result = _checked_result(term, traced.result)
-    result = result if boundaries is None else boundaries.without_offsets(result)
+    result = scope.finished(_checked_result(term, traced.result))
     if not is_ours:
         prove(result, Subject(term, context, packed, score_dtype, keywords, run))
     if term.kind != "mask":
@@ -157,6 +176,8 @@ def _keyword(term: Term, name: str, context: Context, packed: bool) -> Any:
     elif name == "num_heads":
         value = context.num_heads
     elif layout is LENGTH:
+        if context.paths is not None:
+            return PATH_LENGTH
         if packed and context.boundaries is not None:
             return context.boundaries.end_of(Q) - context.boundaries.start_of(Q)
         value = context.kv_len

@@ -15,7 +15,8 @@ from flexattn_zoo.formula.expr import B, Expr, H, Q, per_index, scalar, substitu
 from flexattn_zoo.formula.tables import Recipe, Table, is_trainable
 from flexattn_zoo.formula.wrappers import plain
 from flexattn_zoo.planning.documents import QUERY_ROW, Boundaries, Queries, integers
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS
+from flexattn_zoo.planning.paths import Paths
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS
 from flexattn_zoo.variants.annotations import HEAD, PAIR, Layout
 
 MAX_TOKENS = 1 << 26
@@ -53,6 +54,19 @@ class Context:
     @property
     def queries(self) -> Queries | None:
         return self.boundaries.queries if self.boundaries else None
+
+    @functools.cached_property
+    def paths(self) -> Paths | None:
+        """In a prefix tree, where every term counts along them."""
+        if TREE_POSITIONS not in self.data:
+            return None
+        paths = Paths(plain(self.data[TREE_POSITIONS]), self.batch, self.kv_len)
+        if self.boundaries is not None:
+            paths.require_whole_trees(self.boundaries)
+        self.require_offset(reads_positions=True)
+        if (positions := self.q_positions()).min() < 0 or positions.max() >= self.kv_len:
+            raise ValueError("some queries lie outside the prefix tree's keys; check q_offset")
+        return paths
 
     def placed(
         self, q_offset: QOffset, data: Mapping[str, Any] | None, cu_seqlens: Any, cu_seqlens_q: Any

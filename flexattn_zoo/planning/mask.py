@@ -32,6 +32,7 @@ from flexattn_zoo.formula.tables import Table
 from flexattn_zoo.planning.derived import Source
 from flexattn_zoo.planning.intervals import ranges
 from flexattn_zoo.planning.lookups import checked_mask
+from flexattn_zoo.planning.paths import reads_tree
 from flexattn_zoo.planning.ranges import Ranges, from_formula, from_tiles
 from flexattn_zoo.planning.regions import CPU, per_token
 from flexattn_zoo.planning.search import find_tiles, table_shape, visible_pairs
@@ -63,10 +64,13 @@ class Mask(Source):
 
     @cached_property
     def ranges(self) -> Ranges | None:
-        """None unless each query sees one or two ranges of keys, the same in every head."""
+        """None unless each query sees one or two ranges of keys, the same in every head.
+
+        A prefix tree has none: their number, and with it the kernel, would change with the tree.
+        """
         if self.origin and (whole := self.origin[0].ranges):
             return whole.among(*self.origin[1:])
-        if "h" in self.expr.reads:
+        if "h" in self.expr.reads or reads_tree(self.expr):
             return None
         found = from_formula(self.expr, self.shape)
         return found or (None if self.regrouped else from_tiles(self.expr, self.shape, self.tiles))
@@ -109,7 +113,7 @@ class Mask(Source):
         if min(self.shape[2:]) <= TILE:
             return None
         labels = {}
-        for condition in conjuncts(self.expr):
+        for condition in (c for c in conjuncts(self.expr) if not reads_tree(c)):
             sides = sorted(condition.args, key=lambda side: "k" in side.reads)
             if condition.op == "eq" and [s.reads - {"b"} for s in sides] == [{"q"}, {"k"}]:
                 indices = grid(self.shape, CPU)

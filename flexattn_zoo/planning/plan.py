@@ -49,7 +49,7 @@ class Planned:
         ready = [p for p in self.parts if isinstance(p, Traced) or not p.missing(context)]
         # Until all its data is there, the mask is only an upper bound.
         self.is_complete = all(p in ready for p in self.parts if p.kind == "mask")
-        self.mask = bind_mask(ready, context)
+        self.mask = bind_mask(ready, context, self.is_complete)
         if find_tiles:
             self.mask.prepare(for_flex := context.device.type != "cpu")
             _ = for_flex and self.mask.unseen

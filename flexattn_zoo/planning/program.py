@@ -16,6 +16,7 @@ from flexattn_zoo.formula.expr import (
     K,
     Q,
     all_of,
+    conjuncts,
     substitute,
     tables_of,
     with_detach_at_leaves,
@@ -28,7 +29,9 @@ from flexattn_zoo.planning.derived import Source
 from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.planning.lookups import checked_score
 from flexattn_zoo.planning.mask import Mask, planned
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Documents, Term, Variant
+from flexattn_zoo.planning.paths import CAUSAL, Paths
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Documents, Term, Variant
+from flexattn_zoo.variants.catalog.branches import prefix_tree
 from flexattn_zoo.variants.registry import suggestion
 
 
@@ -68,6 +71,8 @@ class Program(Source):
 def split(variant: Variant) -> list[Clause]:
     """The variant's clauses, if they can be combined."""
     found = list(clauses(variant))
+    if variant.reads_tree:
+        found = _in_tree(variant, found)
     for kind in ("sinks", "moba"):
         if sum(clause.kind == kind for clause in found) > 1:
             raise ValueError(f"{kind} can appear only once in a variant, got {variant}")
@@ -79,6 +84,20 @@ def split(variant: Variant) -> list[Clause]:
                     f"documents, score changes and sinks; remove {clause.variant}"
                 )
     return found
+
+
+def _in_tree(variant: Variant, found: list[Clause]) -> list[Clause]:
+    if prefix_tree() not in (clause.variant for clause in found):
+        raise ValueError(
+            f"{variant} reads {TREE_POSITIONS}, which decides how all its terms count. Join "
+            "prefix_tree() to the whole of it with `&`, outside any `|` or `~`"
+        )
+    if any(clause.kind == "moba" for clause in found):
+        raise ValueError(
+            "moba cannot run in a prefix tree: a block that holds a fork has another mean key on "
+            "each branch. Pack the sequences with documents(...) instead"
+        )
+    return [replace(clause, in_tree=True) for clause in found]
 
 
 def refuse_unread(names: set[str], keys: set[str], context: Context) -> None:
@@ -105,14 +124,28 @@ def _require_inputs(clause: Clause, context: Context) -> None:
         raise ValueError(f"{clause.variant} needs {need}")
 
 
-def bind_mask(parts: Sequence[Clause | Traced], context: Context) -> Mask:
+def bind_mask(parts: Sequence[Clause | Traced], context: Context, is_complete: bool = True) -> Mask:
     context.validate()
     conditions = _expressions(parts, "mask", context)
     if any(part.kind == "moba" for part in parts):
         conditions.append(Q >= K)
     mask = all_of(conditions)
     context.require_offset("q" in mask.reads)
+    if context.paths is not None and CAUSAL not in conjuncts(mask):
+        if is_complete:
+            _require_causal(mask, context.paths, context)
+        mask &= CAUSAL
     return planned(context.localised(mask), context.shape)
+
+
+def _require_causal(mask: Expr, paths: Paths, context: Context) -> None:
+    later = mask & (Q < K) & paths.before_end(K, Q)
+    if planned(context.localised(later), context.shape).tiles.count:
+        raise ValueError(
+            "in a prefix tree the variant must be causal, since what follows a token differs "
+            "between branches, and this one shows later keys. Join it with causal(), or pack the "
+            "sequences with documents(...)"
+        )
 
 
 def _expressions(parts: Sequence[Clause | Traced], kind: str, context: Context) -> list[Expr]:

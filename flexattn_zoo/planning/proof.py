@@ -45,6 +45,7 @@ class _Pair(NamedTuple):
     indices: dict[str, Any]  # into the call's tensors
     given: dict[str, Any]  # as the function counts
     document: tuple[int, int, int] | None  # its number, start and end
+    path: Tensor | None = None  # in a prefix tree, the tokens up to the query
 
 
 def prove(formula: Expr, subject: Subject) -> None:
@@ -52,7 +53,8 @@ def prove(formula: Expr, subject: Subject) -> None:
     steps = [(s.op, s.args, s.dtype) for s in Formula(formula).steps]
     bounds = context.boundaries if subject.packed else None
     has_short_document = bounds and bool((bounds.end[:, 0] < context.kv_len).any())
-    key = getattr(function, "__code__", type(function)), has_short_document, *steps
+    is_tree = context.paths is not None
+    key = getattr(function, "__code__", type(function)), has_short_document, is_tree, *steps
     if key in _proved:
         return
     keywords = subject.keywords()
@@ -90,7 +92,13 @@ def _pairs(context: Context, packed: bool) -> Iterator[_Pair]:
             columns = bounds.number, bounds.start, bounds.end
             number, start, end = (int(x[b % len(x), at]) for x in columns)
             document = number, start, end
-        if start < end:
+        if start < end and context.paths is not None:
+            path = torch.from_numpy(context.paths.path_to(b, q))
+            q, score = len(path) - 1, float(rng.normal(scale=2))
+            k = (0, q, max(q - 1, 0), int(rng.integers(q + 1)))[min(n % 6, 3)]
+            given = {"b": b, "h": h + context.head_offset, "q": q, "k": k, "score": score}
+            yield _Pair({"b": b, "h": h, "q": row, "k": int(path[k])}, given, document, path)
+        elif start < end:
             k = (start, q, q - 1, q + 1, end - 1, int(rng.integers(start, end)))[min(n % 8, 5)]
             k, score = min(max(k, start), end - 1), float(rng.normal(scale=2))
             given = {"b": b, "h": h + context.head_offset, "q": q - start, "k": k - start}
@@ -174,6 +182,7 @@ class _Trial:
                 term = self.subject.term
                 at = ", ".join(f"{name}={pair.given[name]:.6g}" for name in INDICES[term.kind])
                 alone = " on that document's data alone" * (pair.document is not None)
+                alone = alone if pair.path is None else " on that sequence's data alone"
                 raise TraceError(
                     f"a kernel would not compute what {term.name} does{alone}: at {at}, {found}. "
                     f"Write this line another way.{quote(line)}"
@@ -200,13 +209,15 @@ class _Trial:
         if not isinstance(value, Table | Expr):
             return value
         number, start, end = pair.document or (0, 0, 0)
-        if isinstance(value, Expr):  # the document's length
-            return torch.tensor(end - start)
+        tokens = slice(start, end) if pair.path is None else pair.path
+        if isinstance(value, Expr):  # the length
+            return torch.tensor(end - start if pair.path is None else len(pair.path))
         x = self.slots[value] if value.live else self.mode.stand_in(value.value)
-        for dim, axis in enumerate((value.axes or ()) if pair.document else ()):
+        is_part = pair.document or pair.path is not None
+        for dim, axis in enumerate((value.axes or ()) if is_part else ()):
             if axis in ("token", "query") and x.shape[dim] > 1:
-                x = x[(slice(None),) * dim + (slice(start, end),)]
-            elif axis == "document":
+                x = x[(slice(None),) * dim + (tokens,)]
+            elif axis == "document" and pair.document:
                 x = x[number % len(x)].expand(self.subject.context.batch, *x.shape[1:])
         return x.clone() if value.is_number else x
 

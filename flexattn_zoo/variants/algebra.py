@@ -14,6 +14,7 @@ from flexattn_zoo.variants.params import Param
 MAX_TERMS = 256
 MAX_NESTING = 32
 DOCUMENT_IDS = "document_ids"
+TREE_POSITIONS = "tree_position_ids"
 
 
 class Variant:
@@ -45,6 +46,10 @@ class Variant:
     @property
     def reads_documents(self) -> bool:
         return DOCUMENT_IDS in self.data_names()
+
+    @property
+    def reads_tree(self) -> bool:
+        return TREE_POSITIONS in self.data_names()
 
     def params(self) -> dict[str, Param]:
         """Its learnable parameters, by the key that they are saved under."""

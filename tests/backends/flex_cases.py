@@ -120,6 +120,19 @@ def new_lengths_and_boundaries():
     return counts
 
 
+def new_trees():
+    """One sequence, one prompt, several prompts, and forks at every depth."""
+    generator, counts = torch.Generator().manual_seed(0), []
+    drawn = torch.randint(2, (9, 20), generator=generator).tolist()
+    one_prompt = [[1] * 130 + [n] * 30 for n in range(3)]
+    for sequences in ([[1] * 256], one_prompt, [[n] * 70 for n in range(3)], drawn):
+        tree, visible = fz.pack_tree(sequences, length=256), torch.eye(256, dtype=torch.bool)
+        for path in tree.indices:
+            visible[path[:, None], path] = path[:, None] >= path
+        counts.append(_compiles(_qkv(256), tree.variant, visible, data=tree.data))
+    return counts
+
+
 def closures_and_decoding_steps():
     counts, k = [], torch.arange(512)
     for size, at in zip((5, 64, 70, 3), (0, 127, 128, 300), strict=True):

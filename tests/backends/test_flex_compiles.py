@@ -8,6 +8,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
 CASES = [
     flex_cases.new_lengths_and_boundaries,
+    flex_cases.new_trees,
     flex_cases.closures_and_decoding_steps,
     flex_cases.twelve_variants,
     flex_cases.inside_a_compiled_function,
@@ -22,6 +23,10 @@ def outcomes():
 def test_lengths_batches_windows_and_boundaries_share_four_kernels(outcomes):
     """The first shape's, and for later ones: a batch of one, larger batches, and whole tiles."""
     assert sum(outcomes["new_lengths_and_boundaries"][0]) <= 4
+
+
+def test_new_prefix_trees_compile_nothing(outcomes):
+    assert outcomes["new_trees"] == [[1, 0, 0, 0]]
 
 
 def test_a_closures_number_compiles_twice_and_an_offset_never(outcomes):

@@ -421,13 +421,28 @@ def document_of(given, row, tokens):
     for name, x in given.items():
         x = x[row : row + 1] if len(x) > 1 else x
         if name in ("allowed", "values", "hops"):
-            part[name] = x[..., tokens, tokens]
+            part[name] = x[..., tokens, :][..., tokens]
         elif name in PER_TOKEN:
             part[name] = x[:, tokens]
     return part
 
 
 PER_TOKEN = ("reply", "image", "latest_image", "is_global", "expert", "selected", "log_forget")
+
+
+def each_sequence(variant, q, k, v, given, scale):
+    """Each path of a prefix tree, from its root to a leaf, is run alone."""
+    out, lse = q.new_zeros(*q.shape[:3], v.shape[3]), q.new_zeros(q.shape[:3])
+    inner = Both(tuple(part for part in variant.parts if part != fz.prefix_tree()))
+    for row, depths in enumerate(given["tree_position_ids"].expand(len(q), -1).tolist()):
+        latest = {}
+        for token, (depth, following) in enumerate(itertools.pairwise([*depths, 0])):
+            latest[depth] = token
+            if following <= depth:
+                path = torch.tensor([latest[level] for level in range(depth + 1)])
+                at, alone = (slice(row, row + 1), slice(None), path), document_of(given, row, path)
+                out[at], lse[at] = expected(inner, q[at], k[at], v[at], alone, scale)
+    return out, lse
 
 
 def expected(variant, q, k, v, given, scale=None):
@@ -441,6 +456,8 @@ def expected(variant, q, k, v, given, scale=None):
                 alone = document_of(given, row, tokens)
                 out[at], lse[at] = expected(variant.inner, q[at], k[at], v[at], alone, scale)
         return out, lse
+    if variant.reads_tree:
+        return each_sequence(variant, q, k, v, given, scale)
     t = Text(q.shape[2], q.shape[1], q, k)
 
     def change(scores):

@@ -42,6 +42,7 @@ __all__ = [
     "per_head",
     "position_temperature",
     "prefix_lm",
+    "prefix_tree",
     "routed_subset",
     "same_expert",
     "sandwich",

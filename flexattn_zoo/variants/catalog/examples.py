@@ -56,6 +56,12 @@ def sample(name: str, tokens: int, batch: int = 1, heads: int = 4, seed: int = 0
     match name:
         case "document_ids" | "reply" | "latest_image":
             return runs(4)
+        case "tree_position_ids":  # a trunk with two branches, of which the second forks again
+            run = runs(5)
+            starts = torch.stack([(run < n).sum(1) for n in range(5)], 1)
+            inside = position - starts.gather(1, run)
+            trunk, limb = starts[:, 1:2], starts[:, 3:4] - starts[:, 2:3]
+            return inside + trunk * (run > 0) + limb * (run > 2)
         case "image":
             run = runs(5)
             return torch.where(run % 2 == 1, run // 2, -1)

@@ -90,7 +90,7 @@ def test_other_arguments_match_the_oracle(text):
     assert_matches(*comparison(variant, data, 131, backend="tiled"))
 
 
-@pytest.mark.parametrize("name", sorted(set(catalog.__all__) - {"documents"}))
+@pytest.mark.parametrize("name", sorted(set(catalog.__all__) - {"documents", "prefix_tree"}))
 def test_inside_documents_equals_separate_runs(name):
     ids = packed_ids(150)
     ids[0, 3:120] = 0

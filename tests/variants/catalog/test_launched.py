@@ -66,7 +66,7 @@ def on_flex():
 
 def test_the_kernels_cover_the_catalog():
     covered = {term.name for _, variant, _ in flex_cases().values() for term in variant.terms()}
-    assert covered | {"documents", "per_head"} == set(catalog.__all__)
+    assert covered | {"documents", "per_head", "prefix_tree"} == set(catalog.__all__)
 
 
 @pytest.mark.cuda

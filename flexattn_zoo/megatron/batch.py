@@ -1,8 +1,9 @@
 """Plan a microbatch once, and take this rank's part of it."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.distributed import ProcessGroup
 import flexattn_zoo as fz
 from flexattn_zoo.config import Config, ConfigSource, load_config
 from flexattn_zoo.formula.tables import sent
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS
+from flexattn_zoo.trees import PackedTree
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS
 
 from . import settings
 from .attention import FlexCoreAttention
@@ -31,15 +33,26 @@ class ShardedBatch:
     inputs: dict[str, Any]
     loss_mask: Tensor  # [batch, tokens], 0 on all padding
     positions: Tensor  # [tokens]: each token's index in the whole row, -1 for added padding
+    _log_probs: Callable[[Tensor], tuple[Tensor, ...]] | None = field(default=None, repr=False)
 
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
         """This rank's tokens of any other tensor that spans the row."""
         return take(x, self.positions, dim, fill)
 
+    def log_probs(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """`PackedTree.log_probs`, from the model's output on every TP and CP rank.
+
+        Each rank gets all of them, and computes the whole loss. Give Megatron's schedule
+        `(loss, report)`; with `calculate_per_token_loss`, count the tokens on one CP rank only.
+        """
+        if self._log_probs is None:
+            raise ValueError("log_probs is for shard_batch(model, fz.pack_tree(sequences)).")
+        return self._log_probs(logits)
+
 
 def shard_batch(
     model: Any,
-    input_ids: Tensor,
+    input_ids: Tensor | PackedTree,
     *,
     labels: Tensor | None = None,
     loss_mask: Tensor | None = None,
@@ -55,9 +68,26 @@ def shard_batch(
     Every TP, CP and pipeline rank passes the same arguments; nothing is communicated. RoPE follows
     `position_ids`, which by default restart in each document. `cp_group` overrides the model's
     group for this microbatch. `config` is needed only on a pipeline stage with no attention layer.
+
+    Given an `fz.pack_tree`, every layer runs its variant along the tree's paths. With sequence
+    parallelism and no context parallelism, pack it to a `multiple_of` the TP size.
     """
     model = get_attr_wrapped_model(model, "decoder", return_model_obj=True)
     megatron, attention = model.config, _attention_config(model, config)
+    tree = None
+    if isinstance(input_ids, PackedTree):
+        _refuse_beside_tree(
+            model,
+            labels=labels,
+            loss_mask=loss_mask,
+            position_ids=position_ids,
+            cu_seqlens=cu_seqlens,
+        )
+        tree, data = input_ids, _with_tree(data or {}, input_ids, attention)
+        input_ids, position_ids = _on_device(tree.input_ids, model), tree.data[TREE_POSITIONS]
+        real = torch.cat(tree.indices)
+        loss_mask = torch.zeros(tree.input_ids.shape, device=real.device).index_fill_(1, real, 1)
+        loss_mask = _on_device(loss_mask, model)
     _check_shapes(input_ids, labels=labels, loss_mask=loss_mask, position_ids=position_ids)
     rows, length, device = *input_ids.shape, input_ids.device
     cu_seqlens, cu_seqlens_padded = on_host([cu_seqlens, cu_seqlens_padded])
@@ -109,7 +139,44 @@ def shard_batch(
         inputs["labels"] = take(labels, positions)
     if megatron.mtp_num_layers:
         inputs["loss_mask"] = loss_mask
-    return ShardedBatch(inputs, loss_mask, positions)
+    log_probs = tree and functools.partial(_tree_log_probs, tree, model, microbatch)
+    return ShardedBatch(inputs, loss_mask, positions, log_probs)
+
+
+def _refuse_beside_tree(model: Any, **given: Any) -> None:
+    if reason := why_megatron_must_know_the_layout(model):
+        raise ValueError(
+            f"A prefix tree cannot run with {reason}, which reads the row as one text. Pack the "
+            "sequences apart, with cu_seqlens."
+        )
+    for name in (name for name, value in given.items() if value is not None):
+        raise ValueError(
+            f"A prefix tree takes no {name}. It has its own positions and boundaries, and a label "
+            "for each branch: compute the loss from batch.log_probs(model(**batch.inputs))."
+        )
+
+
+def _with_tree(data: Mapping[str, Any], tree: PackedTree, config: Config) -> dict[str, Any]:
+    """Trees never see each other, so for a variant that asks, the row is one document."""
+    asks = any(variant.reads_documents for variant in config.variants)
+    one = {DOCUMENT_IDS: torch.zeros_like(tree.data[TREE_POSITIONS])} if asks else {}
+    return {**one, **data, **tree.data}
+
+
+def _on_device(x: Tensor, model: torch.nn.Module) -> Tensor:
+    return sent(x, next(model.parameters()).device) if x.is_cpu else x
+
+
+def _tree_log_probs(
+    tree: PackedTree, model: Any, microbatch: Microbatch, logits: Tensor
+) -> tuple[Tensor, ...]:
+    is_split = isinstance(logits, Tensor) and logits.shape[-1] < model.vocab_size
+    return tree.log_probs(
+        logits,
+        positions=None if microbatch.group is None else microbatch.own,
+        group=microbatch.group,
+        vocab_group=model.pg_collection.tp if is_split else None,
+    )
 
 
 def take(x: Tensor, positions: Tensor, dim: int = 1, fill: float = 0) -> Tensor:

@@ -12,7 +12,8 @@ from torch.distributed import ProcessGroup
 
 import flexattn_zoo as fz
 from flexattn_zoo.parallel.layouts import Layout
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Term
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Term
+from flexattn_zoo.variants.catalog.branches import in_tree
 from flexattn_zoo.variants.registry import in_catalog
 
 
@@ -61,6 +62,8 @@ class Microbatch:
         self._readers.add(id(reader))
 
     def within_documents(self, variant: fz.Variant) -> fz.Variant:
+        """And along the paths, if the batch is a prefix tree."""
+        variant = in_tree(variant) if TREE_POSITIONS in self.data else variant
         packed = self.is_packed and DOCUMENT_IDS in self.data_names
         return fz.documents(variant) if packed and not variant.reads_documents else variant
 

@@ -14,11 +14,11 @@ from flexattn_zoo.config import Config
 from flexattn_zoo.functional import attend
 from flexattn_zoo.hf import combine
 from flexattn_zoo.hf.masks import ModelMask
-from flexattn_zoo.hf.positions import packed_documents
+from flexattn_zoo.hf.positions import along_paths, packed_documents, why_no_tree
 from flexattn_zoo.hf.step import Step, plan_step
 from flexattn_zoo.runtime.arguments import checked_call
 from flexattn_zoo.variants import catalog
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Variant
 from flexattn_zoo.variants.registry import suggestion
 
 
@@ -35,6 +35,7 @@ class FlexLayer(nn.Module):
             config = config.per_layer_config[index]
         self.heads = config.num_attention_heads
         self.is_causal = getattr(host, "is_causal", False)
+        self.why_no_tree = why_no_tree(host)
         self.host_words = _words_in(inspect.unwrap(type(host).forward).__code__.co_consts)
         has_sinks = "s_aux" in self.host_words and getattr(host, "sinks", None) is not None
         like = next((p for p in host.parameters() if p.is_floating_point()), torch.empty(0))
@@ -111,6 +112,7 @@ class FlexLayer(nn.Module):
             ids = data.pop(DOCUMENT_IDS, None)
             if mask.position_ids is None:
                 mask.position_ids = inputs.get("position_ids")
+            variant = along_paths(variant, mask, query, data, self.why_no_tree)
             if ids is None:
                 ids = packed_documents(variant, mask, query, inputs.get("cu_seq_lens_q"))
             step = plan_step(variant, given, mask, query, ids, data)
@@ -142,13 +144,14 @@ class FlexLayer(nn.Module):
     def _own_data(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(data, Mapping):
             raise TypeError(f"flex_data must map names to tensors, got {type(data).__name__}")
-        known = {DOCUMENT_IDS}.union(*(variant.data_names() for variant in self.settings.variants))
+        optional = {DOCUMENT_IDS, TREE_POSITIONS}
+        known = optional.union(*(variant.data_names() for variant in self.settings.variants))
         for name in data.keys() - known:
             raise ValueError(f"no layer reads flex_data[{name!r}]{suggestion(str(name), known)}")
-        names = self.variant.data_names() | {DOCUMENT_IDS}
+        names = self.variant.data_names()
         for name in names - data.keys() - {DOCUMENT_IDS}:
             raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
-        return {name: value for name, value in data.items() if name in names}
+        return {name: value for name, value in data.items() if name in names | optional}
 
     def _refuse_future(self, step: Step, mask: ModelMask) -> None:
         is_guarded = mask.is_causal and step.plan.q_len > 1

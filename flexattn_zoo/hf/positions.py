@@ -2,18 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from flexattn_zoo.hf.masks import ModelMask
-from flexattn_zoo.planning.documents import Boundaries
-from flexattn_zoo.variants.algebra import Variant
+from flexattn_zoo.planning.documents import Boundaries, integers
+from flexattn_zoo.variants.algebra import TREE_POSITIONS, Variant
 from flexattn_zoo.variants.catalog import block_lists, dense_mask
-from flexattn_zoo.variants.catalog.branches import BRANCHING
+from flexattn_zoo.variants.catalog.branches import BRANCHING, in_tree
 from flexattn_zoo.variants.registry import catalog_terms, in_catalog
 
 _PADDING = 1 << 40  # above every position id
+_STATEFUL = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent"}
+
+
+def why_no_tree(host: Any) -> str | None:
+    """What this attention module's model does along the row, whatever the position ids."""
+    config = host.config
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    if _STATEFUL & set(kinds or ()):
+        return "its recurrent or convolutional layers would run through all the branches"
+    if getattr(host, "attn_temperature_tuning", False) and not host.use_rope:
+        return (
+            "its temperature counts along the row. Load it with attn_temperature_tuning=False, "
+            "and give those layers position_temperature(...)"
+        )
+    return None
+
+
+def along_paths(
+    variant: Variant, mask: ModelMask, q: Tensor, data: Mapping[str, Any], obstacle: str | None
+) -> Variant:
+    """The variant on each sequence, if `data` holds a prefix tree."""
+    if TREE_POSITIONS not in data:
+        return variant
+    if obstacle:
+        raise ValueError(f"this model cannot run a prefix tree: {obstacle}")
+    depth, ids = integers(TREE_POSITIONS, data[TREE_POSITIONS]), _of_queries(mask, q)
+    fits = depth.shape in ((1, mask.end), (len(q), mask.end))  # planning refuses any other
+    if fits and ids is not None and ((ids != depth[:, -q.shape[2] :]) & (ids != _PADDING)).any():
+        raise ValueError("a prefix tree needs its own positions: position_ids=tree.position_ids")
+    return in_tree(variant)
 
 
 def packed_documents(
@@ -29,6 +62,8 @@ def packed_documents(
         return None
     if cu_seqlens is not None:
         return Boundaries.from_cu_seqlens(cu_seqlens, batch * tokens).number.view(batch, tokens)
+    if variant.reads_tree:  # which keeps its trees apart, with one kernel for any number of them
+        return None
     if (ids := _of_queries(mask, q)) is None:
         return None if mask.documents is None else mask.documents.cpu()
     lowest = ids.cummin(1).values[:, :-1]
@@ -48,7 +83,7 @@ def branch_positions(
     variant: Variant, mask: ModelMask, q: Tensor, documents: Tensor | None
 ) -> Tensor | None:
     """Each slot's position in its document, `[batch, slots]`, if the variant's branches fork."""
-    if not _may_branch(variant) or (ids := _of_queries(mask, q)) is None:
+    if variant.reads_tree or not _may_branch(variant) or (ids := _of_queries(mask, q)) is None:
         return None
     if cached := mask.end - ids.shape[1]:
         first = ids.min(1, keepdim=True).values

@@ -2,6 +2,7 @@
 
 import torch
 
+import flexattn_zoo as fz
 from tests.device.calls import CPU, HEADS, TOKENS, Outcome
 from tests.pretend_counts import counting, counting_inside
 from tests.pretend_gpu import install
@@ -21,8 +22,10 @@ def _model(text, device, backend, kind):
 def _pass(model, kind, seed, device):
     ids = torch.randint(1, 64, (1, TOKENS), generator=torch.Generator().manual_seed(seed))
     index, cut = torch.arange(TOKENS)[None], 20 + 50 * seed
+    tree = fz.pack_tree([ids[0, :cut], [*ids[0, :10].tolist(), 0, *ids[0, cut + 1 :].tolist()]])
     inputs = {
         "plain": {},
+        "tree": {"input_ids": tree.input_ids, "position_ids": tree.position_ids},
         "padded": {"attention_mask": (index >= cut).long()},
         "packed": {"position_ids": torch.where(index >= cut, index - cut, index)},
         "branched": {"position_ids": torch.where(index >= cut, index - cut + 10, index)},
@@ -30,9 +33,11 @@ def _pass(model, kind, seed, device):
     inputs = {name: x.to(device) for name, x in {"input_ids": ids, **inputs}.items()}
     if kind == "branched":
         inputs["flex_data"] = {"reply": (index >= 10).long() + (index >= cut)}
+    if kind == "tree":
+        inputs["flex_data"] = tree.data
     model.zero_grad()
     logits = model(**inputs, use_cache=False).logits
-    logits.square().mean().backward()
+    (torch.cat(tree.log_probs(logits)) if kind == "tree" else logits).square().mean().backward()
     results = {"logits": logits.detach(), **{name: p.grad for name, p in model.named_parameters()}}
     return {name: x.cpu() for name, x in results.items()}
 

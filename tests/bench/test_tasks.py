@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
+import flexattn_zoo as fz
 from flexattn_zoo import sparse
 from flexattn_zoo.bench.case import Case
 from flexattn_zoo.bench.tasks import selection
@@ -37,6 +38,19 @@ def test_the_dense_mask_way_does_all_of_dsas_work(monkeypatch):
         x.detach().abs_()  # no ties at 0, which torch.topk breaks as it likes
     ours = task.checked({"contender": "auto"})()
     torch.testing.assert_close(task.in_strips()[1], list(ours[1]), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_tree_of_answers_is_checked_against_separate_sequences():
+    pytest.importorskip("transformers")
+    sizes = SMALL | {"tokens": 24, "batch": 3}
+    rows = rows_of("tasks", variants=["answers"], contenders=["auto", "sdpa-default"], **sizes)
+    assert [row["status"] for row in rows.values()] == ["ok", "ok"] and rows["auto"]["error"] < 1e-5
+    with mock.patch(
+        "flexattn_zoo.hf.layer.along_paths", lambda v, *_: v & fz.prefix_tree() & fz.alibi()
+    ):
+        row = rows_of("tasks", variants=["answers"], contenders=["auto"], **sizes)["auto"]
+    assert row["status"] == "wrong"
 
 
 def test_an_unknown_task_is_named():

@@ -15,6 +15,7 @@ from flexattn_zoo.bench.team import Team
 TASKS = {
     "dsa": "selection.Dsa",
     "nsa": "selection.Nsa",
+    "answers": "trees.Answers",
 }
 
 

@@ -17,17 +17,25 @@ AT_ONCE = {True: 1 << 19, False: 1 << 26}
 
 
 def token_log_probs(
-    logits: Tensor, ids: np.ndarray, parents: np.ndarray, own: np.ndarray, cp: Ranks, tp: Ranks
+    logits: Tensor,
+    ids: np.ndarray,
+    parents: np.ndarray,
+    own: np.ndarray,
+    wanted: np.ndarray,
+    cp: Ranks,
+    tp: Ranks,
 ) -> Tensor:
-    """0 for a root. `logits` has a row for each of the tokens `own`, among which -1 is padding."""
+    """Of the tokens `wanted`. `logits` has a row for each of the tokens `own`; -1 is padding."""
     row_of = np.full(max(len(ids), own.max()) + 2, -1)
     row_of[own[own >= 0]] = np.flatnonzero(own >= 0)
     rows, columns = row_of[parents], ids - tp.rank * logits.shape[1]
     children = np.flatnonzero(rows >= 0)
     held = np.flatnonzero((rows >= 0) & (columns >= 0) & (columns < logits.shape[1]))
-    indices = children, rows[children], held, rows[held], columns[held]
+    indices = wanted, children, rows[children], held, rows[held], columns[held]
     upload(tables := [Table(torch.from_numpy(x)) for x in indices], logits.device)
-    return _LogProbs.apply(logits, len(ids), cp, tp, *(t.at(logits.device) for t in tables))
+    order, *at = (table.at(logits.device) for table in tables)
+    # A shared token has one log-probability, whichever sequence asks.
+    return _LogProbs.apply(logits, len(ids), cp, tp, *at).index_select(0, order)
 
 
 def _strips(logits: Tensor) -> list[slice]:

@@ -72,10 +72,8 @@ class PackedTree:
                 f"the logits cover {size} ids, and the sequences hold {largest}; if ranks split "
                 "the vocabulary, pass vocab_group="
             )
-        # A shared token has one log-probability, whichever sequence asks.
-        each = token_log_probs(logits.squeeze(0), self._tokens, self._parents, own, *ranks)
         later = self._paths[self._parents[self._paths] >= 0]
-        found = each.index_select(0, sent(torch.from_numpy(later), each.device))
+        found = token_log_probs(logits.squeeze(0), self._tokens, self._parents, own, later, *ranks)
         return found.split([length - 1 for length in self._lengths])
 
     def __repr__(self) -> str:

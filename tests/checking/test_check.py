@@ -284,7 +284,9 @@ def test_bad_arguments_raise(options, message):
 @pytest.mark.parametrize("name", catalog.__all__)
 def test_each_catalog_entry_is_sound_in_packed_documents(name):
     variant = fz.documents(fz.parse(registry.find(name).example))
-    report = check(variant, 300, cu_seqlens=[0, 44, 300], batch=1)
+    trees = torch.cat([torch.arange(44), torch.arange(156), torch.arange(56, 156)])[None]
+    data = {"tree_position_ids": trees} if variant.reads_tree else {}
+    report = check(variant, 300, cu_seqlens=[0, 44, 300], batch=1, data=data)
     assert report.ok, report
 
 

@@ -71,7 +71,13 @@ MODELS = {
     "hf, padded": (NEW_PLAN._replace(waits=2), in_hf.llama, WINDOW, "padded"),
     "hf, packed": (NEW_PLAN._replace(waits=1), in_hf.llama, WINDOW, "packed"),
     "hf, branched": (NEW_PLAN._replace(waits=1), in_hf.llama, "shared_prefix()", "branched"),
-    "hf, a tree": (NEW_PLAN._replace(waits=1), in_hf.llama, f"{WINDOW} & alibi()", "tree"),
+    # The second upload is the way back to each sequence's log-probabilities.
+    "hf, a tree": (
+        NEW_PLAN._replace(waits=1, uploads=2),
+        in_hf.llama,
+        f"{WINDOW} & alibi()",
+        "tree",
+    ),
 }
 ATTENTION = CALLS | MICROBATCHES | MODELS
 COMPILED = (compiled.fixed_plans_suit_cuda_graphs, compiled.backward_repeats_no_forward_pass)

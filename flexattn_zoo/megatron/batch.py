@@ -24,6 +24,7 @@ from .boundaries import megatron_positions, on_host, read_boundaries
 from .inputs import PlannedSeqParams
 from .microbatch import Microbatch
 from .rope import RopePositions, follow_positions
+from .trees import refuse_beside_tree, tree_data, tree_log_probs, tree_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,18 +77,11 @@ def shard_batch(
     megatron, attention = model.config, _attention_config(model, config)
     tree = None
     if isinstance(input_ids, PackedTree):
-        _refuse_beside_tree(
-            model,
-            labels=labels,
-            loss_mask=loss_mask,
-            position_ids=position_ids,
-            cu_seqlens=cu_seqlens,
-        )
-        tree, data = input_ids, _with_tree(data or {}, input_ids, attention)
-        input_ids, position_ids = _on_device(tree.input_ids, model), tree.data[TREE_POSITIONS]
-        real = torch.cat(tree.indices)
-        loss_mask = torch.zeros(tree.input_ids.shape, device=real.device).index_fill_(1, real, 1)
-        loss_mask = _on_device(loss_mask, model)
+        tree, given = input_ids, {"labels": labels, "loss_mask": loss_mask}
+        obstacle = why_megatron_must_know_the_layout(model)
+        refuse_beside_tree(obstacle, **given, position_ids=position_ids, cu_seqlens=cu_seqlens)
+        input_ids, loss_mask = tree_row(tree, model)
+        data, position_ids = tree_data(tree, data or {}, attention), tree.data[TREE_POSITIONS]
     _check_shapes(input_ids, labels=labels, loss_mask=loss_mask, position_ids=position_ids)
     rows, length, device = *input_ids.shape, input_ids.device
     cu_seqlens, cu_seqlens_padded = on_host([cu_seqlens, cu_seqlens_padded])
@@ -139,44 +133,8 @@ def shard_batch(
         inputs["labels"] = take(labels, positions)
     if megatron.mtp_num_layers:
         inputs["loss_mask"] = loss_mask
-    log_probs = tree and functools.partial(_tree_log_probs, tree, model, microbatch)
+    log_probs = functools.partial(tree_log_probs, tree, model, microbatch) if tree else None
     return ShardedBatch(inputs, loss_mask, positions, log_probs)
-
-
-def _refuse_beside_tree(model: Any, **given: Any) -> None:
-    if reason := why_megatron_must_know_the_layout(model):
-        raise ValueError(
-            f"A prefix tree cannot run with {reason}, which reads the row as one text. Pack the "
-            "sequences apart, with cu_seqlens."
-        )
-    for name in (name for name, value in given.items() if value is not None):
-        raise ValueError(
-            f"A prefix tree takes no {name}. It has its own positions and boundaries, and a label "
-            "for each branch: compute the loss from batch.log_probs(model(**batch.inputs))."
-        )
-
-
-def _with_tree(data: Mapping[str, Any], tree: PackedTree, config: Config) -> dict[str, Any]:
-    """Trees never see each other, so for a variant that asks, the row is one document."""
-    asks = any(variant.reads_documents for variant in config.variants)
-    one = {DOCUMENT_IDS: torch.zeros_like(tree.data[TREE_POSITIONS])} if asks else {}
-    return {**one, **data, **tree.data}
-
-
-def _on_device(x: Tensor, model: torch.nn.Module) -> Tensor:
-    return sent(x, next(model.parameters()).device) if x.is_cpu else x
-
-
-def _tree_log_probs(
-    tree: PackedTree, model: Any, microbatch: Microbatch, logits: Tensor
-) -> tuple[Tensor, ...]:
-    is_split = isinstance(logits, Tensor) and logits.shape[-1] < model.vocab_size
-    return tree.log_probs(
-        logits,
-        positions=None if microbatch.group is None else microbatch.own,
-        group=microbatch.group,
-        vocab_group=model.pg_collection.tp if is_split else None,
-    )
 
 
 def take(x: Tensor, positions: Tensor, dim: int = 1, fill: float = 0) -> Tensor:

@@ -116,7 +116,8 @@ def pack_tree(
     )
     target = home if device is None else torch.device(device)
     return PackedTree(
-        *(sent(x[None].clone(), target) for x in (row, depth)),
+        input_ids=sent(row[None].clone(), target),
+        position_ids=sent(depth[None].clone(), target),
         data={TREE_POSITIONS: depth[None]},
         _tokens=row[:count].numpy(),
         _parents=np.concatenate(parents),

@@ -15,6 +15,7 @@ from flexattn_zoo.formula.tables import is_trainable
 from flexattn_zoo.functional import attend
 from flexattn_zoo.hf import combine
 from flexattn_zoo.hf.handle import INPUTS, Handle
+from flexattn_zoo.hf.positions import why_no_tree
 from flexattn_zoo.hf.runs import Runs
 from flexattn_zoo.hf.shards import Shard
 from flexattn_zoo.hf.shrinking import take_turn
@@ -36,6 +37,7 @@ class FlexLayer(nn.Module):
         super().__init__()
         self.site, self.variant = site, site.variant
         combine.refuse_second_temperature(self.variant, host)
+        site.why_no_tree = why_no_tree(host)
         self.host_words = _words_in(inspect.unwrap(type(host).forward).__code__.co_consts)
         has_sinks = "s_aux" in self.host_words and getattr(host, "sinks", None) is not None
         like = next((p for p in host.parameters() if p.is_floating_point()), torch.empty(0))

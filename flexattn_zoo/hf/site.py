@@ -12,17 +12,18 @@ from flexattn_zoo import _torch
 from flexattn_zoo.config import Config
 from flexattn_zoo.hf import combine, generation
 from flexattn_zoo.hf.masks import ModelMask
-from flexattn_zoo.hf.positions import packed_documents
+from flexattn_zoo.hf.positions import along_paths, packed_documents
 from flexattn_zoo.hf.runs import Runs
 from flexattn_zoo.hf.step import Step, Stepped, plan_cross, plan_step
 from flexattn_zoo.planning import tickets
 from flexattn_zoo.runtime.arguments import Call
 from flexattn_zoo.runtime.launch import Prepared
 from flexattn_zoo.runtime.preparing import on_plan
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Variant
 from flexattn_zoo.variants.registry import suggestion
 
 BIAS = "position_bias"
+OPTIONAL = {DOCUMENT_IDS, TREE_POSITIONS}  # data that any variant takes
 DATA = "flex_data."  # before the name of each of the variant's data, among an operator's inputs
 
 
@@ -37,6 +38,7 @@ class Site:
     is_causal: bool
     parts: Sequence[str] = ()  # of an encoder-decoder model, those that have a variant
     joined: dict[Any, Variant] = field(default_factory=dict)  # shared, as objects compare quicker
+    why_no_tree: str | None = None
 
     sources = ()  # the operator asks a plan for its trained tensors
 
@@ -122,6 +124,7 @@ class Site:
         ids = data.pop(DOCUMENT_IDS, None)
         if mask.position_ids is None:
             mask.position_ids = inputs.get("position_ids")
+        variant = along_paths(variant, mask, query, data, self.why_no_tree)
         if ids is None:
             ids = packed_documents(variant, mask, query, inputs.get("cu_seq_lens_q"))
         arguments = variant, given, mask, query, ids, data, self.heads, gone
@@ -160,14 +163,14 @@ class Site:
         if not data:
             running = generation.running(self)
             data = self.of_part(running.data) if running else {}
-        for name in data.keys() - self.data_names - {DOCUMENT_IDS}:
+        for name in data.keys() - self.data_names - OPTIONAL:
             known = set().union(*(variant.data_names() for variant in self.settings.variants))
             if name not in known:
-                hint = suggestion(str(name), known | {DOCUMENT_IDS})
+                hint = suggestion(str(name), known | OPTIONAL)
                 raise ValueError(f"no layer reads flex_data[{name!r}]{hint}")
         for name in self.data_names - data.keys():
             raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
-        return {n: x for n, x in data.items() if n in self.data_names or n == DOCUMENT_IDS}
+        return {n: x for n, x in data.items() if n in self.data_names or n in OPTIONAL}
 
     def _trained(self, data: Mapping[str, Any]) -> dict[str, Tensor]:
         late = {name: x for name, x in data.items() if isinstance(x, Tensor) and x.requires_grad}

@@ -1,8 +1,9 @@
 """Plan a microbatch once, and take this rank's part of it."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch.distributed import ProcessGroup
 import flexattn_zoo as fz
 from flexattn_zoo.config import Config, ConfigSource, load_config
 from flexattn_zoo.formula.tables import sent
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS
+from flexattn_zoo.trees import PackedTree
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS
 
 from . import settings
 from .attention import FlexCoreAttention
@@ -22,6 +24,7 @@ from .boundaries import megatron_positions, on_host, read_boundaries
 from .inputs import PlannedSeqParams
 from .microbatch import Microbatch
 from .rope import RopePositions, follow_positions
+from .trees import refuse_beside_tree, tree_data, tree_log_probs, tree_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +34,26 @@ class ShardedBatch:
     inputs: dict[str, Any]
     loss_mask: Tensor  # [batch, tokens], 0 on all padding
     positions: Tensor  # [tokens]: each token's index in the whole row, -1 for added padding
+    _log_probs: Callable[[Tensor], tuple[Tensor, ...]] | None = field(default=None, repr=False)
 
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
         """This rank's tokens of any other tensor that spans the row."""
         return take(x, self.positions, dim, fill)
 
+    def log_probs(self, logits: Tensor) -> tuple[Tensor, ...]:
+        """`PackedTree.log_probs`, from the model's output on every TP and CP rank.
+
+        Each rank gets all of them, and computes the whole loss. Give Megatron's schedule
+        `(loss, report)`; with `calculate_per_token_loss`, count the tokens on one CP rank only.
+        """
+        if self._log_probs is None:
+            raise ValueError("log_probs is for shard_batch(model, fz.pack_tree(sequences)).")
+        return self._log_probs(logits)
+
 
 def shard_batch(
     model: Any,
-    input_ids: Tensor,
+    input_ids: Tensor | PackedTree,
     *,
     labels: Tensor | None = None,
     loss_mask: Tensor | None = None,
@@ -55,9 +69,19 @@ def shard_batch(
     Every TP, CP and pipeline rank passes the same arguments; nothing is communicated. RoPE follows
     `position_ids`, which by default restart in each document. `cp_group` overrides the model's
     group for this microbatch. `config` is needed only on a pipeline stage with no attention layer.
+
+    Given an `fz.pack_tree`, every layer runs its variant along the tree's paths. With sequence
+    parallelism and no context parallelism, pack it to a `multiple_of` the TP size.
     """
     model = get_attr_wrapped_model(model, "decoder", return_model_obj=True)
     megatron, attention = model.config, _attention_config(model, config)
+    tree = None
+    if isinstance(input_ids, PackedTree):
+        tree, given = input_ids, {"labels": labels, "loss_mask": loss_mask}
+        obstacle = why_megatron_must_know_the_layout(model)
+        refuse_beside_tree(obstacle, **given, position_ids=position_ids, cu_seqlens=cu_seqlens)
+        input_ids, loss_mask = tree_row(tree, model)
+        data, position_ids = tree_data(tree, data or {}, attention), tree.data[TREE_POSITIONS]
     _check_shapes(input_ids, labels=labels, loss_mask=loss_mask, position_ids=position_ids)
     rows, length, device = *input_ids.shape, input_ids.device
     cu_seqlens, cu_seqlens_padded = on_host([cu_seqlens, cu_seqlens_padded])
@@ -109,7 +133,8 @@ def shard_batch(
         inputs["labels"] = take(labels, positions)
     if megatron.mtp_num_layers:
         inputs["loss_mask"] = loss_mask
-    return ShardedBatch(inputs, loss_mask, positions)
+    log_probs = functools.partial(tree_log_probs, tree, model, microbatch) if tree else None
+    return ShardedBatch(inputs, loss_mask, positions, log_probs)
 
 
 def take(x: Tensor, positions: Tensor, dim: int = 1, fill: float = 0) -> Tensor:

@@ -16,6 +16,7 @@ TASKS = {
     "dsa": "selection.Dsa",
     "nsa": "selection.Nsa",
     "streaming": "generation.Streaming",
+    "answers": "trees.Answers",
 }
 
 

@@ -13,6 +13,7 @@ _HOMES = {
     "explaining": ("Explanation", "explain"),
     "functional": ("attention",),
     "module": ("Attention",),
+    "observing": ("Statistics", "observe"),
     "planning.plan": ("Plan", "plan"),
     "plots": ("plot",),
     "formula.refusals": ("TraceError",),
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from flexattn_zoo.formula.refusals import TraceError as TraceError
     from flexattn_zoo.functional import attention as attention
     from flexattn_zoo.module import Attention as Attention
+    from flexattn_zoo.observing import Statistics as Statistics
+    from flexattn_zoo.observing import observe as observe
     from flexattn_zoo.planning.plan import Plan as Plan
     from flexattn_zoo.planning.plan import plan as plan
     from flexattn_zoo.plots import plot as plot

@@ -486,6 +486,16 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def running_modules() -> Iterator[torch.nn.Module]:
+    """Those that this thread is inside of, innermost first. Hooks could tell too, but compiled
+    code would be traced again for them, or ignore them.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            yield frame.f_locals["self"]
+
+
 # Where a module keeps its hooks and children; nothing public lists or swaps them in place.
 FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 CHILDREN = "_modules"

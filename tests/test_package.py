@@ -30,7 +30,7 @@ LAYERS = [
     ["functional"],
     ["parallel"],
     ["sparse"],
-    ["module", "config"],
+    ["module", "config", "observing"],
     ["megatron", "hf"],
 ]
 HOSTS = ["megatron", "transformer_engine", "transformers"]

@@ -44,6 +44,15 @@ class Axis(NamedTuple):
     of_queries: bool = False  # or else like the keys
 
 
+class Exchange(NamedTuple):
+    """Where a call's tokens lie, and how any program on the whole sequence becomes its kernel."""
+
+    ranks: Ranks
+    layout: Layout
+    kv_layout: Layout
+    prepare: Prepare
+
+
 def data_axes(variant: Variant) -> dict[str, Axis]:
     axes = {DOCUMENT_IDS: Axis(1)}
     for term in variant.terms():
@@ -144,8 +153,10 @@ class Sharded:
                 agreement.agree(ranks, text, claims, waits)
             for name, (dim, layout) in sharded.items():
                 data[name] = gather_tokens(data[name].to(call.q.device), dim, ranks, layout)
-            whole = call._replace(shape=call.shape._replace(q_len=q_len, kv_len=kv_len), data=data)
             make: Prepare = functools.partial(self._build, ranks, exchange, levels)
+            shape = call.shape._replace(q_len=q_len, kv_len=kv_len)
+            sharing = Exchange(ranks, *self.layouts, make)
+            whole = call._replace(shape=shape, data=data, exchange=sharing)
             make = (
                 functools.partial(_Largest, ranks, make) if call.shape.return_max_logits else make
             )

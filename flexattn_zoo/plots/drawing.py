@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import display, parallel
+from flexattn_zoo.observing import Statistics
 from flexattn_zoo.planning.context import QOffset
 from flexattn_zoo.planning.plan import Plan
 from flexattn_zoo.plots.framing import RANK_VIEWS, Selection, check_view, frame, view_of
@@ -20,6 +21,8 @@ from flexattn_zoo.variants.algebra import Variant
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Observed = Statistics | list[Statistics]
+
 SIDE = 4.0  # inches
 COLUMNS = 4
 _DRAWING = ("subject", "view", "ax", "head", "score")  # the other arguments are `frame`'s
@@ -27,7 +30,7 @@ _DRAWING = ("subject", "view", "ax", "head", "score")  # the other arguments are
 
 @torch.no_grad()
 def plot(
-    subject: Variant | Plan | parallel.Plan | Chosen | str | Tensor,
+    subject: Variant | Plan | parallel.Plan | Chosen | Observed | str | Tensor,
     q_len: int | None = None,
     kv_len: int | None = None,
     *,
@@ -48,12 +51,15 @@ def plot(
     cu_seqlens: Any = None,
     data: Mapping[str, Any] | None = None,
 ) -> Axes:
-    """Draw a variant, a plan or chosen keys on `ax`, or on a new figure, and return the axes.
+    """Draw a variant, a plan, chosen keys or statistics on `ax` or a new figure; return the axes.
 
     Args:
         subject: A variant or its expression; an `fz.plan`; an `fz.parallel.plan`, which takes
             only `view`, `ax` and, for "ownership", `queries` and `keys`; or an `fz.sparse.Chosen`,
             whose views are "mask" and "score", and whose `head` is a group of heads.
+            What `fz.observe` collected has the views "entropy", "distance", "sink" and its masks'
+            names. One of its calls also has "received", "map" and "weights", which average all
+            heads unless `head` is given.
         q_len: Without it, the sizes, the head and the zoom are those that show the variant, and
             samples stand in for the catalog's data.
         view: "mask", "tiles", "score" (what the score change adds) or "weights"; for a
@@ -79,6 +85,12 @@ def plot(
                 name: arguments[name] for name in ("head", "score") if arguments[name] is not None
             }
             return _on_axes(ax, _list_painter(subject, view, given))
+        calls = subject if isinstance(subject, list) else [subject]
+        if calls and all(isinstance(x, Statistics) for x in calls):
+            from flexattn_zoo.plots import statistics
+
+            given |= {n: arguments[n] for n in ("head", "score") if arguments[n] is not None}
+            return _on_axes(ax, lambda ax: statistics.draw(ax, arguments["subject"], view, **given))
         if isinstance(subject, list) and any(isinstance(x, Chosen) for x in subject):
             raise TypeError(
                 f"draw one of these {len(subject)} choices at a time, such as the first"

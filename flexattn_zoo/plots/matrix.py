@@ -60,7 +60,7 @@ def draw_score(ax: Axes, scene: Scene, score: float) -> None:
     low, high = (finite.min(), finite.max()) if finite.size else (0.0, 0.0)
     norm = Normalize(low, high) if low < high else Normalize(low - 1, high + 1)
     # A score of -inf hides its key as a mask would.
-    drawn = image(ax, scene, np.ma.masked_invalid(added), cmap=_colors("viridis"), norm=norm)
+    drawn = image(ax, scene, np.ma.masked_invalid(added), cmap=colormap("viridis"), norm=norm)
     colorbar(ax, drawn, "added to the score")
     caption(ax, scene.text, captions.score(scene, score))
 
@@ -86,7 +86,7 @@ def draw_weights(ax: Axes, scenes: list[Scene]) -> None:
     shown = np.ma.masked_less_equal(weights, 0)
     least = max(shown.min(), 1e-4) if shown.count() else 1e-4
     norm = LogNorm(min(least, 0.1), 1)
-    drawn = image(ax, scenes[0], shown, cmap=_colors("magma_r", first=0.06), norm=norm)
+    drawn = image(ax, scenes[0], shown, cmap=colormap("magma_r", first=0.06), norm=norm)
     colorbar(ax, drawn, "attention weight")
     caption(ax, scenes[0].text, captions.weights([scene.head for scene in scenes]))
 
@@ -94,7 +94,7 @@ def draw_weights(ax: Axes, scenes: list[Scene]) -> None:
 def draw_lists(ax: Axes, lists: Listed) -> None:
     shares, scores = lists.pixels(*pixels(ax, lists))
     if scores is not None:
-        drawn = image(ax, lists, np.ma.masked_invalid(scores), cmap=_colors("viridis"))
+        drawn = image(ax, lists, np.ma.masked_invalid(scores), cmap=colormap("viridis"))
         forced = np.ma.masked_where(np.isfinite(scores) | (shares == 0), shares)
         if forced.count():
             image(ax, lists, forced, cmap=ListedColormap([UNSCORED]))
@@ -188,7 +188,7 @@ def caption(ax: Axes, text: str, note: str) -> None:
     ax.set_title("\n".join(lines), fontsize=9, parse_math=False, usetex=False)
 
 
-def _colors(name: str, first: float = 0.0) -> Any:
+def colormap(name: str, first: float = 0.0) -> Any:
     colors = colormaps[name](np.linspace(first, 1, 64))
     return LinearSegmentedColormap.from_list(name, colors, 64).with_extremes(bad=HIDDEN)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flexattn_zoo.formula.evaluate import evaluate
 from flexattn_zoo.formula.tables import Slots
+from flexattn_zoo.observing.weights import normalised
 from flexattn_zoo.planning.clauses import Clause, Traced
 from flexattn_zoo.planning.context import Context, whole_number
 from flexattn_zoo.planning.mask import Mask
@@ -120,9 +121,9 @@ class Scene:
         queries, keys = _sample(self.queries, height), _sample(self.keys, width)
         scores = torch.full((len(queries), len(keys)), score, dtype=torch.float64)
         visible = self._visible(queries, keys)
-        return (
-            (self._logits(scores, queries, keys, visible) - score).where(visible, math.nan).numpy()
-        )
+        if self.program.score is not None:
+            scores = evaluate(self.program.score, self._indices(queries, keys) | {"score": scores})
+        return (scores - score).where(visible, math.nan).numpy()
 
     def curve(self, scores: Tensor) -> np.ndarray:
         """The new value of each score, for a change that reads no position."""
@@ -140,11 +141,8 @@ class Scene:
         for rows in _strips(len(sampled), len(keys)):
             queries = sampled[rows]
             scores = q[queries] @ k.T * scale
-            logits = self._logits(scores, queries, keys, self._visible(queries, keys))
-            lse = logits.logsumexp(1, keepdim=True)
-            if self.program.sinks is not None:
-                lse = lse.logaddexp(Slots(lse.device)[self.program.sinks][self.head].detach())
-            weights = (logits - lse).exp().where(logits != -math.inf, 0)
+            where = self._visible(queries, keys), self._indices(queries, keys)
+            weights = normalised(self.program, scores, *where, Slots(q.device)).detach()
             shown = weights[:, self.keys.start : self.keys.stop]
             pooled = shown.new_zeros(len(shown), min(width, len(self.keys)))
             strips.append(pooled.scatter_reduce_(1, key_bins.expand_as(shown), shown, "amax"))
@@ -180,11 +178,6 @@ class Scene:
         chosen = moba.choosing(lists, shape_of(q, k, k)).read(q, k, Slots(q.device))
         of_key = torch.from_numpy(lists.blocks.holding(np.arange(k.shape[2])[None]))
         return chosen[self.row, 0], of_key[self.row % len(of_key)]
-
-    def _logits(self, scores: Tensor, queries: Tensor, keys: Tensor, visible: Tensor) -> Tensor:
-        if self.program.score is not None:
-            scores = evaluate(self.program.score, self._indices(queries, keys) | {"score": scores})
-        return scores.where(visible, -math.inf)
 
 
 def tiles_of(tokens: range) -> range:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from flexattn_zoo.backends.kernel import Output, Shape
 from flexattn_zoo.planning.context import Context
+from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.runtime.choice import check_name
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -33,6 +34,10 @@ class Call(NamedTuple):
     extras: Sequence[str] = ()  # under torch.compile, for whoever made the plan
     stand_ins: Mapping[int, Tensor] = {}  # there too, for the plan's trained tensors, by `id`
     may_be_graphed: bool = False  # by torch.compile's CUDA graphs
+    # For an observer, what went into the kernel beside its program:
+    exchange: Any = None  # under context parallelism
+    lists: Lists | None = None  # that fz.sparse chose
+    is_pooled: bool = False
 
     def context(self) -> Context:
         batch, heads, q_len, kv_len = self.shape.pairs

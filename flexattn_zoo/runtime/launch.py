@@ -14,8 +14,9 @@ from flexattn_zoo import _torch
 from flexattn_zoo.backends.kernel import Kernel, Output, Saved, dense_strides
 from flexattn_zoo.formula.expr import SCORE, tables_of
 from flexattn_zoo.formula.tables import Slots, Table, lineage
+from flexattn_zoo.planning.context import Context
 from flexattn_zoo.planning.program import Program
-from flexattn_zoo.runtime.arguments import is_captured
+from flexattn_zoo.runtime.arguments import Call, is_captured
 
 NO_SECOND_DERIVATIVE = "fused attention has no second derivative; use backend='reference'"
 
@@ -32,6 +33,7 @@ _graphed: set[Prepared] = set()  # a CUDA graph reads their tables for as long a
 class Prepared:
     kernel: Kernel
     program: Program
+    context: Context  # that it was bound in, without the call's own tensors
     device: torch.device
     given: dict[Table, int]  # where each lies among the call's tensors
     captured: list[Table]  # trained tensors that the variant holds itself
@@ -92,6 +94,10 @@ class Prepared:
         if not outputs:
             return [*grads, *map(torch.zeros_like, leaves)]
         return [*grads, *torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True)]
+
+
+# Each is shown every call, with its kernel and that kernel's inputs.
+observers: list[Callable[[Prepared, list[Tensor], Call], None]] = []
 
 
 def refuse_transformed(*tensors: Tensor | None) -> None:

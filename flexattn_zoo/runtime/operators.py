@@ -17,7 +17,14 @@ from flexattn_zoo.planning import tickets
 from flexattn_zoo.planning.plan import Planned
 from flexattn_zoo.runtime.arguments import Call, shape_of
 from flexattn_zoo.runtime.build import Chosen
-from flexattn_zoo.runtime.launch import NO_SECOND_DERIVATIVE, Launch, Prepared, fresh, strides_for
+from flexattn_zoo.runtime.launch import (
+    NO_SECOND_DERIVATIVE,
+    Launch,
+    Prepared,
+    fresh,
+    observers,
+    strides_for,
+)
 from flexattn_zoo.runtime.preparing import on_plan
 
 OWNER = "<module>"  # among the parameters, the ticket of the variant that the plan must be of
@@ -26,6 +33,8 @@ OWNER = "<module>"  # among the parameters, the ticket of the variant that the p
 def launch(prepared: Prepared, inputs: list[Tensor], call: Call) -> Output:
     """In eager mode, which takes the operator only if something is there to see it."""
     q, k, v, kernel = call.q, call.k, call.v, prepared.kernel
+    for observer in observers:
+        observer(prepared, inputs, call)
     if isinstance(kernel, Chosen) and (whole := kernel.differentiable):
         with _torch.without_autocast():
             return whole.attend(q, k, v, prepared.slots(inputs, call.seed))
@@ -83,6 +92,8 @@ def _resolve(
             else:
                 prepared, given, call = holder.find_traced(call)
         _refuse_hidden_sources(given, [*inputs, *call.data.values()])
+        for observer in observers:
+            observer(prepared, given, call)
         seed = call.seed
     slots = prepared.slots(given, seed)
     slots.may_be_kept = ticket.is_cpu

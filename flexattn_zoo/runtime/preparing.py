@@ -79,7 +79,7 @@ def find(
             if prepared is None:
                 context = context_for(call.context())
                 program = replace(bind(context), is_reusable=False)
-                prepared = _prepared(program, context, call.shape, [], make)
+                prepared = _prepared(program, context, call, [], make)
     return prepared, prepared.inputs(tensors, call.stand_ins)
 
 
@@ -133,23 +133,25 @@ def _for_any_values(
         return None
     for table, x in zip(inputs.values(), originals, strict=True):  # the kernel must not keep these
         table.value = torch.empty_like(x, device="meta", requires_grad=x.requires_grad)
-    return _prepared(program, context, call.shape, list(inputs.values()), make)
+    return _prepared(program, context, call, list(inputs.values()), make)
 
 
 def _prepared(
-    program: Program, context: Context, shape: Shape, inputs: list[Table], make: Prepare
+    program: Program, context: Context, call: Call, inputs: list[Table], make: Prepare
 ) -> Prepared:
     sources = sources_of(program.slots)
     given = {table: inputs.index(table) for table in sources if table in inputs}
     captured = [table for table in sources if table not in inputs]
-    program, shape = for_call(program, context, shape)
+    program, shape = for_call(program, context, call.shape)
     kernel = make(program, shape)
     upload([*kernel.tables, *program.slots], shape.device)
     # Only a plan has its own copy of these.
     read = [] if program.is_reusable else [n.static for n in tables_of(program.score or SCORE)]
     constants = (t.value for t in lineage([*read, *program.slots]) if not t.live)
     watched = [x for x in constants if not x.is_inference()]
-    return Prepared(kernel, program, shape.device, given, captured, _trains(captured), watched)
+    data = {name: x for name, x in context.data.items() if name not in call.data}
+    bound = program, replace(context, data=data, params={}, inputs={})
+    return Prepared(kernel, *bound, shape.device, given, captured, _trains(captured), watched)
 
 
 def for_call(program: Program, context: Context, shape: Shape) -> tuple[Program, Shape]:

@@ -21,7 +21,7 @@ from flexattn_zoo.backends.kernel import Output, Saved
 from flexattn_zoo.formula.tables import Slots
 from flexattn_zoo.formula.wrappers import Swaps, plain, swapping
 from flexattn_zoo.runtime.arguments import Call
-from flexattn_zoo.runtime.launch import NO_SECOND_DERIVATIVE, NOT_VECTORIZED, Prepared
+from flexattn_zoo.runtime.launch import NO_SECOND_DERIVATIVE, NOT_VECTORIZED, Prepared, observers
 from flexattn_zoo.runtime.tangents import tangents
 
 Find = Callable[[Call], tuple[Prepared, list[Tensor]]]
@@ -29,6 +29,10 @@ Find = Callable[[Call], tuple[Prepared, list[Tensor]]]
 
 def attend(call: Call, find: Find) -> Output:
     """`find` must take whatever is not in the call through `plain`."""
+    if observers:
+        raise RuntimeError(
+            "attention cannot be observed under torch.func or forward mode; observe a plain call"
+        )
     is_dense = call.shape.backend == "reference"
     if _torch.are_operators_recorded() and not is_dense:
         raise RuntimeError(

@@ -84,6 +84,7 @@ def attention(
         (prepared, inputs), call = site.prepare(variant, _built, lists), site.call
     if chosen and lists:
         prepared, inputs = given(prepared, inputs, lists, chosen)
+    call = call._replace(lists=lists, is_pooled=bool(queries or keys))
     output = operators.launch(prepared, inputs, call)
     if output.max_logits is not None and return_max_logits and not is_exchanged:
         largest = place.ranks.all_gather(output.max_logits.amax((0, 2))[None])

@@ -42,3 +42,10 @@ def test_the_dense_mask_way_does_all_of_dsas_work(monkeypatch):
 def test_an_unknown_task_is_named():
     with pytest.raises(ValueError, match="unknown task 'das'"):
         rows_of("tasks", variants=["das"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["statistics", "forward"])
+def test_statistics_and_their_yardstick_are_checked_and_timed(task):
+    row = rows_of("tasks", variants=[task], contenders=["auto"], **SMALL)["auto"]
+    assert row["status"] == "ok" and row["total_ms"] > 0 and row["error"] < 1e-5

@@ -15,6 +15,8 @@ from flexattn_zoo.bench.team import Team
 TASKS = {
     "dsa": "selection.Dsa",
     "nsa": "selection.Nsa",
+    "statistics": "statistics.Scalars",
+    "forward": "statistics.Forward",
 }
 
 

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo import _torch
-from flexattn_zoo.backends.kernel import compute_dtype
+from flexattn_zoo.backends.kernel import Shape, compute_dtype
 from flexattn_zoo.formula.evaluate import evaluate, grid
 from flexattn_zoo.formula.expr import with_dtype
 from flexattn_zoo.formula.tables import Slots, sent
 from flexattn_zoo.observing.softmax import whole
+from flexattn_zoo.planning.derived import derived
+from flexattn_zoo.planning.lists import Lists
 from flexattn_zoo.planning.program import Program
 from flexattn_zoo.runtime import moba
 from flexattn_zoo.runtime.arguments import Call
@@ -61,7 +63,7 @@ def weights(program: Program, call: Call, slots: Slots, rows: Sequence[int]) -> 
     if lists := call.lists:
         listed = _from_owners(call, lists.by_query(call.q, k, slots)[:, :, at], at)
     elif program.lists:
-        lists = moba.choosing(program.lists, shape)
+        lists = _choosing(program, shape)
         listed = lists.read(whole(call, call.q), k, slots)[:, :, at]
     if lists:
         keys = (lists.blocks.members(listed) if lists.blocks else listed).long() + 1
@@ -74,6 +76,12 @@ def weights(program: Program, call: Call, slots: Slots, rows: Sequence[int]) -> 
     k = k.where(visible.any(2).unflatten(1, (shape.kv_heads, -1)).any(2)[..., None], 0).to(dtype)
     scores = (q.reshape(*k.shape[:2], -1, shape.head_dim) * shape.scale) @ k.mT
     return normalised(program, scores.view(sizes), visible, indices, slots)
+
+
+@derived
+def _choosing(program: Program, shape: Shape) -> Lists:
+    assert program.lists is not None
+    return moba.choosing(program.lists, shape)
 
 
 def _places(call: Call, rows: Tensor) -> Tensor:

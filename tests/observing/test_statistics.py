@@ -68,7 +68,7 @@ def test_a_huge_bias_on_whole_rows_and_on_all_of_a_mask():
     q, k, v = drawn(12)
     bias = torch.where(KEY[:12].le(QUERY[:12]) & (KEY[:12] >= 4), 0, torch.finfo().min)
     with observing() as found:
-        fz.attention(q, k, v, fz.bias(bias[None]))
+        fz.attention(q, k, v, fz.bias(bias[None, None]))
     assert_same(*found, expected(scores_of(q, k).float() + bias))
 
 

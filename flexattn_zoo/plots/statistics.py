@@ -54,6 +54,12 @@ def _figure(call: Statistics, view: str) -> Tensor:
     return found.cpu()
 
 
+def _pixels(ax: Axes, x: Tensor) -> Sequence[Tensor]:
+    """The columns of each one. Given a count, `tensor_split` would put all wider parts first."""
+    count = min(x.shape[1], side(ax))
+    return x.tensor_split([n * x.shape[1] // count for n in range(1, count)], 1)
+
+
 def _heat(ax: Axes, values: Any, view: str, extent: Sequence[float]) -> None:
     style: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest", "vmin": 0}
     drawn = ax.imshow(np.ma.masked_invalid(values), colormap("viridis"), extent=extent, **style)  # type: ignore[arg-type]
@@ -82,7 +88,7 @@ def _draw_layers(ax: Axes, calls: Sequence[Statistics], view: str) -> None:
 
 
 def _draw_queries(ax: Axes, call: Statistics, view: str, row: int) -> None:
-    parts = _figure(call, view)[row].tensor_split(min(call.q_len, 3 * side(ax)), 1)
+    parts = _pixels(ax, _figure(call, view)[row])
     extent = -0.5, call.q_len - 0.5, call.heads.stop - 0.5, call.heads.start - 0.5
     _heat(ax, torch.stack([part.nanmean(1) for part in parts], 1).numpy(), view, extent)
     ax.set(xlabel="query", ylabel="head")
@@ -107,8 +113,7 @@ def _draw_keys(ax: Axes, call: Statistics, view: str, row: int, head: Any) -> No
         ax.set_ylabel("weight received from all queries")
     else:
         if view == "weights":  # a pixel holds the largest of its keys
-            parts = values.tensor_split(min(keys, side(ax)), 1)
-            values = torch.stack([part.amax(1) for part in parts], 1)
+            values = torch.stack([part.amax(1) for part in _pixels(ax, values)], 1)
             marked = range(0, len(values), -(-len(values) // MOST_LABELS))
         shown = np.ma.masked_less_equal(values.nan_to_num().numpy(), 0)
         drawn = ax.imshow(

@@ -36,6 +36,12 @@ def test_the_views_of_one_call(found):
     np.testing.assert_allclose(line.get_ydata(), one.received[0, [0, 3]].mean(0))
 
 
+def test_a_key_is_drawn_at_its_place_where_keys_outnumber_pixels():
+    with fz.observe(rows=[0]) as found:
+        fz.attention(*drawn(1, 500), "causal()", q_offset=250)
+    assert (pixels(fz.plot(found[0], view="weights")) > 0).mean() == pytest.approx(0.5, abs=0.01)
+
+
 def test_bad_input(found):
     with fz.observe() as plain:
         fz.attention(*drawn(12), "causal()")

@@ -274,7 +274,6 @@ def test_the_model_can_go_back_and_be_compiled():
         ("llama4_text", "causal() & position_temperature(4)", {}, "apply twice"),
         ("mistral", "sliding_window(6)", {}, "window of 5 keys"),
         ("mistral", "causal()", {"attention_mask": (K != 4).expand(2, 13)}, "pad on the left"),
-        ("llama", "causal()", {"output_attentions": True}, "output_attentions"),
         ("llama", ["causal()"] * 3, {}, "only 2 layers"),
         ("llama", {"variant": "causal()", "layout": "balanced"}, {}, "'layout'"),
         ("bloom", "causal()", {}, "AttentionInterface"),

@@ -220,7 +220,6 @@ def test_nothing_is_tokens_by_tokens_and_no_head_has_keys_of_its_own():
     [
         ("alibi()", {}, "allow_future"),
         ("moba(4, 2)", {}, "takes no moba"),
-        ("causal()", {"output_attentions": True}, "output_attentions"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(variant, call, message):

@@ -131,18 +131,19 @@ class StandIn:
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, _: None, *, indices: Tensor, **options: Any
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         """Our entry in transformers' `AttentionInterface`."""
         mask, plain = self.mask, self.host.qk_nope_head_dim
         if mask.chosen is None or mask.chosen.indices is not indices:
             mask.chosen = sparse.Chosen(indices)  # an earlier layer's, as recomputation brings them
         options["position_ids"] = self.inputs.get("position_ids")
+        options.setdefault("output_attentions", self.host.config.output_attentions)
         self.layer.find_shard(self.host, q)
         if self.up is None:
-            return self.layer(q, k, v, mask, **options), None
+            return self.layer(q, k, v, mask, **options)
         absorbed = torch.einsum("bhtd,rhd->bhtr", q[..., :plain], self.up[..., :plain])
-        out = self.layer(torch.cat([absorbed, q[..., plain:]], 3), k, v, mask, **options)
-        return torch.einsum("bthr,rhd->bthd", out, self.up[..., plain:]), None
+        out, weights = self.layer(torch.cat([absorbed, q[..., plain:]], 3), k, v, mask, **options)
+        return torch.einsum("bthr,rhd->bthd", out, self.up[..., plain:]), weights
 
 
 @torch.no_grad()

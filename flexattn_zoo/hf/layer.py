@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -18,9 +19,11 @@ from flexattn_zoo.hf.handle import INPUTS, Handle
 from flexattn_zoo.hf.shards import Shard
 from flexattn_zoo.hf.shrinking import take_turn
 from flexattn_zoo.hf.site import BIAS, DATA, Site
+from flexattn_zoo.observing.weights import all_weights
 from flexattn_zoo.planning import tickets
 from flexattn_zoo.planning.ownership import captured_by
 from flexattn_zoo.runtime.arguments import checked_call
+from flexattn_zoo.runtime.launch import observers
 from flexattn_zoo.runtime.operators import launch_traced
 from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.registry import in_catalog
@@ -81,9 +84,10 @@ class FlexLayer(nn.Module):
         softcap: float | None = None,
         s_aux: Tensor | None = None,
         is_causal: bool | None = None,
+        output_attentions: bool | None = None,
         **options: Any,
-    ) -> Tensor:
-        """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`."""
+    ) -> tuple[Tensor, Tensor | None]:
+        """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`, and the weights."""
         self._refuse_unknown(options)
         inputs = {
             n: options[n] for n in (*INPUTS, BIAS, "flex_decoded") if options.get(n) is not None
@@ -107,11 +111,15 @@ class FlexLayer(nn.Module):
             keywords |= self._for_shard(query.shape[1], params, inputs)
         own = softcap, s_aux is not None, self.site.is_causal if is_causal is None else is_causal
         is_trained = self.holds_trained or ("dense" in inputs and attention_mask.requires_grad)
-        way = self._traced if torch.compiler.is_compiling() and not is_trained else self._eager
-        return way((query, key, value), attention_mask, inputs, own, keywords)
+        arguments = (query, key, value), attention_mask, inputs, own, keywords
+        if torch.compiler.is_compiling() and not (is_trained or output_attentions):
+            return self._traced(*arguments), None
+        return self._eager(*arguments, bool(output_attentions))
 
     @torch.compiler.disable(reason="declare what the variant trains with fz.param, or as flex_data")
-    def _eager(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
+    def _eager(
+        self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any, weighs: bool
+    ) -> Any:
         site, (query, key, value) = self.site, qkv
         variant, keys = site.with_models(*own[:2]), key.shape[2]
         mask = tickets.redeem(mask.ticket) if isinstance(mask, Handle) else mask
@@ -119,15 +127,20 @@ class FlexLayer(nn.Module):
         if mask.cache is not None:
             call = keywords.get("head_offset", 0), keywords["params"]
             gone, decoding = take_turn(site, variant, mask, query, keys, inputs, call)
+            decoding = None if weighs or observers else decoding  # which launches no kernel of ours
             if decoding and keywords["backend"] == "auto" and not keywords["dropout_p"]:
-                return decoding.attend(query, key, value, keywords["params"], keywords["scale"])
+                return decoding.attend(
+                    query, key, value, keywords["params"], keywords["scale"]
+                ), None
         step, data = site.planned(variant, mask, query, keys, inputs, gone)
         qkv, keywords["data"] = (step.queries(query), step.keys(key), step.keys(value)), data
-        if mask.chosen is None:
-            out = attend(checked_call(*qkv, order="bshd", **keywords), step.plan)
-        else:
-            out = sparse.attention(*qkv, mask.chosen, step.variant, plan=step.plan, **keywords)
-        return step.output(out).transpose(1, 2).contiguous()
+        with all_weights() if weighs else contextlib.nullcontext([]) as found:
+            if mask.chosen is None:
+                out = attend(checked_call(*qkv, order="bshd", **keywords), step.plan)
+            else:
+                out = sparse.attention(*qkv, mask.chosen, step.variant, plan=step.plan, **keywords)
+        weights = step.weights(found[0].to(out.dtype), keys) if found else None
+        return step.output(out).transpose(1, 2).contiguous(), weights
 
     def _traced(self, qkv: Any, mask: Any, inputs: Any, own: Any, keywords: Any) -> Tensor:
         """One operator, to which all that a plan is made from is data."""
@@ -166,11 +179,6 @@ class FlexLayer(nn.Module):
         return {"head_offset": first, "num_heads": whole}
 
     def _refuse_unknown(self, options: Mapping[str, Any]) -> None:
-        if options.get("output_attentions"):
-            raise ValueError(
-                "output_attentions needs the weights, which fused attention never holds; use "
-                "model.set_attn_implementation('eager')"
-            )
         # The rest of `options` merely passes through the model on its way to the loss.
         for name, value in options.items():
             if name in self.host_words and name not in _KNOWN and isinstance(value, Tensor):

@@ -217,12 +217,24 @@ def _attend(module: nn.Module, query: Tensor, *args: Any, **kwargs: Any) -> tupl
     layer = getattr(module, "flex_attention", None)
     if isinstance(layer, FlexLayer):
         layer.find_shard(module, query)
-        return layer(query, *args, **kwargs), None
+        kwargs.setdefault("output_attentions", _collects_weights(module))
+        return layer(query, *args, **kwargs)
     if getattr(module, "flex_is_cross", False):
         return _unchanged(module, query, *args, **kwargs)
     raise ValueError(
         f"this {type(module).__name__} has no variant. Call with_flex_attention on its model, "
         "or, if that only shares its config object with another, give it a copy of its own"
+    )
+
+
+def _collects_weights(module: Any) -> bool:
+    """GPT-2 keeps `output_attentions` from its layers, so only transformers' collector knows."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collector = (
+        None if torch.compiler.is_compiling() else getattr(capturing, "_active_collector", None)
+    )
+    return module.config.output_attentions or "attentions" in (
+        (collector and collector.get()) or ()
     )
 
 

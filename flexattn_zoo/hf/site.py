@@ -17,7 +17,7 @@ from flexattn_zoo.hf.runs import Runs
 from flexattn_zoo.hf.step import Step, Stepped, plan_cross, plan_step
 from flexattn_zoo.planning import tickets
 from flexattn_zoo.runtime.arguments import Call
-from flexattn_zoo.runtime.launch import Prepared
+from flexattn_zoo.runtime.launch import Prepared, observers
 from flexattn_zoo.runtime.preparing import on_plan
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
 from flexattn_zoo.variants.registry import suggestion
@@ -187,4 +187,6 @@ class Site:
             step, late = self.planned(variant, mask, call.q, keys, inputs)
         call = call._replace(shape=call.shape._replace(kv_len=step.plan.kv_len), data=late)
         prepared, given = on_plan(step.plan.planned, call)
+        if observers:  # they run kernels of their own, on the plan's tokens
+            call = call._replace(q=step.queries(call.q), k=step.keys(call.k))
         return replace(prepared, kernel=Stepped(prepared.kernel, step)), given, call

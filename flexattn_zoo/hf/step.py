@@ -19,6 +19,7 @@ from flexattn_zoo.hf.positions import branch_positions
 from flexattn_zoo.hf.runs import Runs, others, slots_of
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.plan import Plan, plan
+from flexattn_zoo.runtime.launch import observers
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
 from flexattn_zoo.variants.catalog import documents
 from flexattn_zoo.variants.definition import from_flex
@@ -51,6 +52,10 @@ class Step:
         grad = grad if self.held is None else grad.index_select(2, self.held)
         empty = length - grad.shape[2]
         return torch.nn.functional.pad(grad, (0, 0, 0, empty)) if empty else grad
+
+    def weights(self, x: Tensor, length: int) -> Tensor:
+        """Over the model's own queries and keys."""
+        return self.output(self.key_gradient(x.mT, length).mT)
 
     def queries(self, x: Tensor) -> Tensor:
         return x if self.query_order is None else take_rows(x, self.query_order)
@@ -140,7 +145,8 @@ def plan_step(
 
     is_relative = combine.is_relative(variant) and mask.chunk is None and not (given or together)
     kept = others(gone, mask.end)
-    start = kept[0][0] if is_relative and key_order is None else 0
+    # An observer's own masks may read absolute positions.
+    start = kept[0][0] if is_relative and key_order is None and not observers else 0
     planned = from_slot(start)
     if gone and gone[-1][1] > max(0, mask.end - q_len + 1 - (mask.reach or mask.end)):
         _refuse_evicted(variant, from_slot(0) if start else planned, gone, key_order)

@@ -49,3 +49,14 @@ def test_an_unknown_task_is_named():
 def test_statistics_and_their_yardstick_are_checked_and_timed(task):
     row = rows_of("tasks", variants=[task], contenders=["auto"], **SMALL)["auto"]
     assert row["status"] == "ok" and row["total_ms"] > 0 and row["error"] < 1e-5
+
+
+@pytest.mark.slow
+def test_generation_reports_its_cache(monkeypatch):
+    pytest.importorskip("transformers")
+    for name, value in {"WINDOW": 24, "TIMED": 4, "LAYERS": 1}.items():
+        monkeypatch.setattr(f"flexattn_zoo.bench.tasks.generation.{name}", value)
+    options = SMALL | {"tokens": 40, "contenders": ["auto", "sdpa-default"]}
+    rows = rows_of("tasks", variants=["streaming"], **options)
+    assert [row["status"] for row in rows.values()] == ["ok", "ok"]
+    assert rows["auto"]["cache_mb"] == pytest.approx(28 * 2 * 2 * 16 * 4 / 1e6, rel=0.01)

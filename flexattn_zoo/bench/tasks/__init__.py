@@ -17,6 +17,7 @@ TASKS = {
     "nsa": "selection.Nsa",
     "statistics": "statistics.Scalars",
     "forward": "statistics.Forward",
+    "streaming": "generation.Streaming",
 }
 
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -229,13 +230,11 @@ def _attend(module: nn.Module, query: Tensor, *args: Any, **kwargs: Any) -> tupl
 
 def _collects_weights(module: Any) -> bool:
     """GPT-2 keeps `output_attentions` from its layers, so only transformers' collector knows."""
+    if module.config.output_attentions or torch.compiler.is_compiling():
+        return module.config.output_attentions
     capturing = sys.modules.get("transformers.utils.output_capturing")
-    collector = (
-        None if torch.compiler.is_compiling() else getattr(capturing, "_active_collector", None)
-    )
-    return module.config.output_attentions or "attentions" in (
-        (collector and collector.get()) or ()
-    )
+    collector = getattr(capturing, "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())
 
 
 def _unchanged(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> Any:

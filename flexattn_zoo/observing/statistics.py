@@ -14,6 +14,7 @@ class Statistics:
     `entropy`, `distance`, `sink` and each `mass` are `[heads]`: the mean over the queries that see
     a key. With `per_query` they are `[batch, heads, queries]`, and NaN where a query sees none.
     The keys' weights are the real ones, so with `sinks()` they add up to `1 - sink`.
+    Tokens are in the call's order; transformers' padding between a row's tokens comes first.
 
     Attributes:
         layer: The name of the model's innermost module that made the call; "" without a model.
@@ -24,6 +25,7 @@ class Statistics:
         sink: The weight that `sinks()` takes; 0 without it.
         mass: By name, the weight on the pairs of each mask.
         received: `[batch, heads, keys]`, each key's weights summed over the queries.
+            For chosen keys and across ranks it has only the precision of q, as `map` always has.
         map: `[batch, heads, bins, bins]`, the weight that a bin's mean query gives to a bin of
             keys. Of n tokens, token i is in bin `i * min(bins, n) // n`.
         rows: The queries that `weights` is of.

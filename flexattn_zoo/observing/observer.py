@@ -162,13 +162,14 @@ class _Observer:
 
     def _heads(self, call: Call) -> range:
         shape, ranks = call.shape, self.head_ranks
-        first = shape.head_offset - (ranks.rank * shape.heads if ranks else 0)
-        if first < 0:
+        if ranks is None:
+            return range(shape.head_offset, shape.head_offset + shape.heads)
+        if ranks.size * shape.heads != shape.num_heads:
             raise ValueError(
-                "head_group must be the ranks that share out the heads, in their order, but rank "
-                f"{ranks and ranks.rank} of it has {shape.heads} heads from {shape.head_offset} on"
+                f"head_group must be the ranks that share out the model's {shape.num_heads} heads, "
+                f"but it has {ranks.size} ranks of {shape.heads} heads"
             )
-        return range(first, first + shape.heads * (ranks.size if ranks else 1))
+        return range(shape.num_heads)
 
     def _all_heads(self, x: Tensor) -> Tensor:
         dim, ranks = min(1, x.ndim - 1), self.head_ranks

@@ -56,6 +56,12 @@ def test_chosen_keys():
 
 
 @on_ranks(4)
+def test_a_head_group_of_replicas_is_refused():
+    with pytest.raises(ValueError, match="4 ranks of 4"), fz.observe(head_group=dist.group.WORLD):
+        fz.attention(*drawn(9), "causal()")
+
+
+@on_ranks(4)
 @pytest.mark.parametrize("joins_heads", [True, False])
 def test_a_model_under_tensor_and_context_parallelism_and_recomputation(joins_heads):
     tokens = harness.make_tokens(2, 32)

@@ -136,7 +136,8 @@ class FlexLayer(nn.Module):
                 ), None
         step, data = site.planned(variant, mask, query, keys, inputs, gone)
         qkv, keywords["data"] = (step.queries(query), step.keys(key), step.keys(value)), data
-        with all_weights() if weighs else contextlib.nullcontext([]) as found:
+        weighing: Any = all_weights() if weighs else contextlib.nullcontext()
+        with weighing as found:
             if mask.chosen is None:
                 out = attend(checked_call(*qkv, order="bshd", **keywords), step.plan)
             else:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ class _Known:
 
 @derived
 def _known(program: Program, sizes: tuple[int, ...], dtype: torch.dtype) -> _Known:
-    return _Known(*(Table.slot(sizes, dtype) for _ in range(3)))
+    return _Known(Table.slot(sizes, dtype), Table.slot(sizes, dtype), Table.slot(sizes, dtype))
 
 
 @derived
@@ -85,8 +86,8 @@ class Softmax:
     def __init__(self, program: Program, call: Call, slots: Slots, bins: int | None) -> None:
         self.call, self.slots, self.dtype = call, slots, compute_dtype(call.q.dtype)
         self.known = _known(program, call.shape.pairs[:3], self.dtype)
-        plain = {"sinks": None, "keep": None, "seed": None, "learned": frozenset()}
-        self.program = replace(program, lists=call.lists or program.lists, **plain)  # type: ignore[arg-type]
+        plain: dict[str, Any] = {"sinks": None, "keep": None, "seed": None, "learned": frozenset()}
+        self.program = replace(program, lists=call.lists or program.lists, **plain)
         # Only these two take every score change and are never what `auto` picks on a GPU.
         backend = call.shape.backend if call.shape.backend in ("tiled", "reference") else "auto"
         self.shape = call.shape._replace(

@@ -23,7 +23,7 @@ def prepare(path: Path | None) -> None:
 
 def describe(attention: Config) -> str:
     """All of a config that changes what the model computes."""
-    selectors: Iterable[Any] = getattr(attention, "select", ())
+    selectors: Iterable[Any] = attention.select
     words = [*map(str, attention.variants), *(f"select {x or 'none'}" for x in selectors)]
     return "; ".join(words) + " (may see the future)" * attention.allow_future
 

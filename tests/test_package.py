@@ -30,7 +30,7 @@ LAYERS = [
     ["functional"],
     ["parallel"],
     ["sparse"],
-    ["module", "config", "trees"],
+    ["module", "config", "trees", "observing"],
     ["megatron", "hf"],
 ]
 HOSTS = ["megatron", "transformer_engine", "transformers"]

@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -222,13 +223,23 @@ def _attend(module: nn.Module, query: Tensor, *args: Any, **kwargs: Any) -> tupl
     layer = getattr(module, "flex_attention", None)
     if isinstance(layer, FlexLayer):
         layer.find_shard(module, query)
-        return layer(query, *args, **kwargs), None
+        kwargs.setdefault("output_attentions", _collects_weights(module))
+        return layer(query, *args, **kwargs)
     if getattr(module, "flex_is_cross", False):
         return _unchanged(module, query, *args, **kwargs)
     raise ValueError(
         f"this {type(module).__name__} has no variant. Call with_flex_attention on its model, "
         "or, if that only shares its config object with another, give it a copy of its own"
     )
+
+
+def _collects_weights(module: Any) -> bool:
+    """GPT-2 keeps `output_attentions` from its layers, so only transformers' collector knows."""
+    if module.config.output_attentions or torch.compiler.is_compiling():
+        return module.config.output_attentions
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    collector = getattr(capturing, "_active_collector", None)
+    return collector is not None and "attentions" in (collector.get() or ())
 
 
 def _unchanged(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any) -> Any:

@@ -15,9 +15,9 @@ from flexattn_zoo.hf.decoding import MOST_QUERIES, UNPADDED, Decoding, Held, Row
 from flexattn_zoo.hf.masks import ModelMask
 from flexattn_zoo.hf.positions import branch_positions
 from flexattn_zoo.hf.runs import Release, Runs, others, slots_of
-from flexattn_zoo.hf.site import Site
+from flexattn_zoo.hf.site import OPTIONAL, Site
 from flexattn_zoo.planning.context import MAX_TOKENS, Context
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
+from flexattn_zoo.variants.algebra import Variant
 
 
 def take_turn(
@@ -77,7 +77,7 @@ class Reading:
         self.release: Release | None = None
         self.decoding: Decoding | None = None
         # Only in one document and one branch do positions go on as the proof assumes.
-        is_plain = not (mask.others or DOCUMENT_IDS in site.own_data(inputs))
+        is_plain = not (mask.others or OPTIONAL & site.own_data(inputs).keys())
         blocks = None if is_next else mask.block_ids
         if is_plain and not is_next and mask.reach is not None:
             if mask.position_ids is None:

@@ -59,6 +59,13 @@ def test_an_unknown_task_is_named():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("task", ["statistics", "forward"])
+def test_statistics_and_their_yardstick_are_checked_and_timed(task):
+    row = rows_of("tasks", variants=[task], contenders=["auto"], **SMALL)["auto"]
+    assert row["status"] == "ok" and row["total_ms"] > 0 and row["error"] < 1e-5
+
+
+@pytest.mark.slow
 def test_generation_reports_its_cache(monkeypatch):
     pytest.importorskip("transformers")
     for name, value in {"WINDOW": 24, "TIMED": 4, "LAYERS": 1}.items():

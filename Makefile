@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Installed before the project, to hold a library at one version: PINS="torch==2.11.0".
 PINS ?=
+EXTRAS ?= megatron,hf,dev
 
 .PHONY: bench builds gpu-check install run test quick lint gallery lab notebooks
 
@@ -12,7 +13,7 @@ install: $(VENV)/.installed
 # path, where Megatron would trip over it.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[megatron,hf,dev]"
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[$(EXTRAS)]"
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/te-python \
 		"transformer-engine>=2.21,<2.22"
 	touch $@

@@ -1,5 +1,6 @@
 """The manual's code runs, its commands and links exist, and its generated page is current."""
 
+import importlib.util
 import itertools
 import multiprocessing
 import os
@@ -53,6 +54,8 @@ def run_page(page, log):
 @pytest.mark.slow
 @each([page for page in PAGES if blocks(page, "python")])
 def test_the_code_runs(page, tmp_path):
+    if page.stem == "torchtitan" and not importlib.util.find_spec("torchtitan"):
+        pytest.skip("needs the extra `titan`; `.ci/matrix newest` has it")
     # Torch is imported once; each page then gets a fork, so none can lean on another's names.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["flexattn_zoo.module", "pytest"])

@@ -31,9 +31,9 @@ LAYERS = [
     ["parallel"],
     ["sparse"],
     ["module", "config"],
-    ["megatron", "hf"],
+    ["megatron", "hf", "titan"],
 ]
-HOSTS = ["megatron", "transformer_engine", "transformers"]
+HOSTS = ["megatron", "torchtitan", "transformer_engine", "transformers"]
 EXTRAS = [*HOSTS, "attn_gym", "IPython", "ipywidgets", "nbformat", "hypothesis", "pytest"]
 
 
@@ -252,7 +252,12 @@ def test_no_imports_form_a_circle(depth):
 
 
 @pytest.mark.parametrize(
-    ("library", "home"), [("torch", "_torch.py"), ("megatron", "megatron/_private.py")]
+    ("library", "home"),
+    [
+        ("torch", "_torch.py"),
+        ("megatron", "megatron/_private.py"),
+        ("torchtitan", "titan/_private.py"),
+    ],
 )
 def test_private_names_have_one_home(library, home):
     def private_names(path):

@@ -55,7 +55,7 @@ def run_page(page, log):
 @each([page for page in PAGES if blocks(page, "python")])
 def test_the_code_runs(page, tmp_path):
     if page.stem == "torchtitan" and not importlib.util.find_spec("torchtitan"):
-        pytest.skip("needs the extra `titan`; `.ci/matrix newest` has it")
+        pytest.skip("needs the extra `titan`; `.ci/matrix titan` has it")
     # Torch is imported once; each page then gets a fork, so none can lean on another's names.
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["flexattn_zoo.module", "pytest"])

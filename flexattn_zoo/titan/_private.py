@@ -9,7 +9,7 @@ RELEASE, OLDEST_TORCH = "0.4.", "2.15"
 
 
 def require_torchtitan() -> None:
-    """Each release has changed the plug-in point, and torchtitan does not say which torch it needs."""
+    """Its releases change the plug-in point, and do not say which torch they need."""
     try:
         found = metadata.version("torchtitan")
     except metadata.PackageNotFoundError:
@@ -18,7 +18,7 @@ def require_torchtitan() -> None:
         raise ImportError(
             f"flexattn_zoo.titan needs torchtitan {RELEASE}x and torch {OLDEST_TORCH} or later, "
             f"and found {f'torchtitan {found}' if found else 'no torchtitan'} and torch "
-            f"{torch.__version__}. Install the extra: pip install 'flexattn-zoo[titan]'"
+            f"{torch.__version__}. Run: pip install 'flexattn-zoo[titan]' 'torch>={OLDEST_TORCH}'"
         )
 
 

@@ -105,8 +105,8 @@ class Microbatch:
             self.positions = whole.layout.positions
             if self.positions.numel() != self.tokens:
                 raise ValueError(
-                    f"This layout would pad {self.tokens} tokens on {ranks} ranks, which torchtitan "
-                    f"cannot. Make a microbatch's tokens a multiple of {TILE * ranks}."
+                    f"This layout would pad {self.tokens} tokens on {ranks} ranks, and "
+                    f"torchtitan cannot. Make a microbatch's tokens a multiple of {TILE * ranks}."
                 )
             plans = {v: whole.select(variants.index(v)) for v in dict.fromkeys(variants)}
             if self.planner.rank is not None and ranks == self.planner.ranks:

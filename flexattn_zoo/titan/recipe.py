@@ -206,8 +206,8 @@ def _layout(recipe: Trainer.Config, config: Config) -> str:
 def _warn_of_another_scale(attention: Any, config: Config) -> None:
     """A config's `model` only describes, but one who picks it may expect its scale as well."""
     if config.model and (described := config.model.scale):
-        head_dim = getattr(attention, "head_dim", None) or attention.dim // attention.n_heads
-        scale = attention.softmax_scale or head_dim**-0.5
+        if (scale := attention.softmax_scale) is None:
+            scale = (attention.head_dim or attention.dim // attention.n_heads) ** -0.5
         if not math.isclose(described, scale, rel_tol=1e-3):
             warnings.warn(
                 f"The attention config describes a model whose scale is {described:.6g}, and this "

@@ -1,4 +1,4 @@
-"""Tiny recipes for torchtitan's own trainer, on a CPU. Import this before the rest of torchtitan."""
+"""Tiny recipes for torchtitan's own trainer, on a CPU. Import it before torchtitan."""
 
 import types
 

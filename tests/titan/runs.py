@@ -15,8 +15,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.validator import Validator
-from torchtitan.distributed import context_parallel
+from torchtitan.distributed import ParallelismContext, context_parallel
 from torchtitan.distributed.activation_remat import FullActivationRematConfig
+from torchtitan.models.common import Linear
 from torchtitan.models.common.attention import FlexInnerAttention
 from torchtitan.models.common.attention import attention as stock_attention
 
@@ -28,6 +29,7 @@ BALANCERS = {
     "head-tail": context_parallel.HeadTailCPLoadBalancer.Config,
     "ptrr": context_parallel.PTRRFlexAttentionCPLoadBalancer.Config,
 }
+CONTEXTS, DEGREES = {}, [f"{kind}_parallel_degree" for kind in ("context", "tensor", "pipeline")]
 NORMAL = torch.nn.init.normal_
 TILT, GAIN = fz.param("num_heads", NORMAL, head_dim=0), fz.param(2, NORMAL)
 
@@ -112,7 +114,13 @@ def step(trainer):
 def built(recipe, folder=None):
     recipe.dump_folder = folder or tempfile.gettempdir()  # only checkpoints are written
     recipe.metrics.log_freq = 1
-    trainer = recipe.build()
+    # spmd_types remembers the first of equal meshes, and FSDP2 wants that very one.
+    first = functools.partial(
+        CONTEXTS.setdefault, tuple(getattr(recipe.parallelism, n) for n in DEGREES)
+    )
+    make = ParallelismContext.from_config
+    with mock.patch.object(ParallelismContext, "from_config", lambda *a, **k: first(make(*a, **k))):
+        trainer = recipe.build()
     for module in (x for part in trainer.engine.model_parts for x in part.modules()):
         if isinstance(module, FSDPModule):
             module.set_force_sum_reduction_for_comms(True)  # gloo cannot scale as it sums
@@ -131,6 +139,8 @@ def compared(family, attention, degrees, *options):
             recipe.parallelism.context_parallel_load_balancer = balancer()
     if "recompute" in options:
         recipe.activation_remat = FullActivationRematConfig()
+    for _, linear, _, _ in recipe.model.traverse(Linear.Config) if "compile" in options else ():
+        linear.inplace_wgrad_accum = False  # which torchtitan cannot compile
     recipe.debug.spmd_typechecking = "typecheck" in options
     plain_loader, recipe = recipe.dataloader, with_flex_attention(recipe, config)
     if "changed afterwards" in options:

@@ -7,7 +7,7 @@ import torch
 
 import flexattn_zoo as fz
 
-pytest.importorskip("torchtitan", reason="needs the extra `titan`; `.ci/matrix newest` has it")
+pytest.importorskip("torchtitan", reason="needs the extra `titan`; `.ci/matrix titan` has it")
 from tests.titan import recipes  # isort: skip
 
 from torchtitan.components.checkpointer import CheckpointManager

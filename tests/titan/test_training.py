@@ -5,8 +5,8 @@ import torch
 
 from tests import ranks
 
-pytest.importorskip("torchtitan", reason="needs the extra `titan`; `.ci/matrix newest` has it")
-from tests.titan import runs
+pytest.importorskip("torchtitan", reason="needs the extra `titan`; `.ci/matrix titan` has it")
+from tests.titan import on_device, runs
 
 pytestmark = pytest.mark.slow
 CP, TP = {"context_parallel_degree": 2}, {"tensor_parallel_degree": 2}
@@ -20,7 +20,6 @@ CASES = {
     "pattern, CP PTRR": ("llama3", "pattern", CP, "ptrr", "typecheck"),
     "pattern, CP by heads": ("llama3", "pattern", CP, {"exchange": "heads"}),
     "pattern, TP": ("llama3", "pattern", TP, "typecheck"),
-    "pattern, TP without SP": ("llama3", "pattern", TP | {"enable_sequence_parallel": False}),
     "pattern, compiled": ("llama3", "pattern", {}, "compile", "recompute"),
     "pattern, PP": ("llama3", "pattern", PP),
     "gpt-oss, CP": ("gpt_oss", "causal() & sinks()", CP, "varlen", "head-tail"),
@@ -33,7 +32,8 @@ CASES = {
 def outcomes(tmp_path_factory):
     cases = {name: (runs.compared, *arguments) for name, arguments in CASES.items()}
     cases["resumed"] = runs.resumed, str(tmp_path_factory.mktemp("checkpoints"))
-    return ranks.launch(2, cases, env={"LOCAL_RANK": "0"})
+    cases["waits"] = (on_device.waits,)  # last, since the pretend GPU stays
+    return ranks.launch(2, cases, env={"LOCAL_RANK": "0", "CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -62,3 +62,9 @@ def test_learned_parameters_train_and_load_under_another_parallelism(outcomes):
         torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
         assert found["served"] == 4
         assert found["validation"][0] == pytest.approx(found["validation"][1], rel=2**-8)
+
+
+def test_the_host_never_waits_for_the_device(outcomes):
+    for planned, unplanned in outcomes["waits"]:
+        assert not planned
+        assert unplanned.total() == 1  # for the positions

@@ -34,7 +34,7 @@ def test_the_stock_recipe_is_left_alone_and_the_new_one_is_recorded():
     assert type(stock.model.layers[1].attention.inner_attention) is FlexInnerAttention.Config
     layers = json.loads(json.dumps(recipe.to_dict()))["model"]["layers"]
     assert [layer["attention"]["inner_attention"]["text"] for layer in layers] == [
-        f"documents(causal() & sliding_window(size={recipes.WINDOW}))",
+        f"documents(causal() & sliding_window({recipes.WINDOW}))",
         "documents(causal())",
     ]
 
@@ -69,7 +69,7 @@ def test_head_tail_deals_the_tokens_as_torch_does():
     ("family", "attention", "message"),
     [
         ("llama3", {"variant": "causal()", "overlap": True}, "cannot honour .*'overlap'"),
-        ("llama3", ["causal()", "causal()", "chunked(8)"], r"chunked\(size=8\) would never run"),
+        ("llama3", ["causal()", "causal()", "chunked(8)"], r"chunked\(8\) would never run"),
         ("llama3", "alibi()", "see later ones"),
         ("llama3", "causal() & same_expert()", "reads the data .* model_kwargs"),
         ("gpt_oss", "causal() & sinks(1.0)", "sinks of its own"),

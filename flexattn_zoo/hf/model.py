@@ -74,7 +74,9 @@ def _installed(model: Any, settings: dict[str, Config], saved: checkpoints.Saved
     if not isinstance(getattr(model, "config", None), transformers.PreTrainedConfig):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     for each in settings.values():
-        each.refuse("layout", "exchange", "overlap", "compile", "select", host="a transformers model")
+        each.refuse(
+            "layout", "exchange", "overlap", "compile", "select", host="a transformers model"
+        )
     hosts = _hosts(model, "encoder" in settings)
     layers = _layers(model, hosts, settings)
     for host in layers:

@@ -1,6 +1,15 @@
 """The cost model: from one device's time and a plan, the time and the traffic on many ranks.
 
 Times are seconds. A transfer's bytes are a matrix, `[receiver, sender]`.
+
+- One GPU's time for a layer is shared out by the plan's tiles. A layout that cuts the mask into
+  more tiles pays for them.
+- A transfer moves the plan's bytes. It starts when a rank's peers have reached it, and lasts as
+  long as their busiest link, inside a node or between nodes.
+- `needed` transfers each stage during the one before, the first during the local tiles. The other
+  exchanges wait for theirs. An all-gather brings each shard into a node once.
+- Linear layers take 6 operations for each weight and token. A step is one microbatch, and then an
+  all-reduce of float32 gradients that nothing hides.
 """
 
 from __future__ import annotations

@@ -192,7 +192,8 @@ def explain(
     With `gpu`, such as "h100", it chooses as on that one, and predicts a model's step time and
     traffic. `network` is a name or each GPU's Gbit/s, `node_size` the ranks in a node, and `tflops`
     your own forward and backward rate of attention. The prediction lists what it assumes for those
-    left out.
+    left out. `layers`, `hidden`, `ffn` and `vocab` describe a dense GPT with a gated MLP; for
+    experts, `ffn` is the sum of a token's, and their own traffic and gradients are left out.
     """
     assumed = {"network": network, "node_size": node_size, "tflops": tflops, "layers": layers}
     assumed |= {"hidden": hidden, "ffn": ffn, "vocab": vocab}

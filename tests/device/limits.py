@@ -25,7 +25,7 @@ BLANKED = Limits(launches=7)  # zeros for padding: in V, then in Q, K, V and the
 
 DROPOUT = Limits(launches=17)  # two forward kernels, one backward, and what joins them
 MOBA = Limits(launches=108, copies=math.inf)  # choosing blocks and gathering queries is its method
-# Whole methods, with their loss or gates and the test's own loss. NSA copies its pooled windows.
-DSA, NSA = Limits(launches=25), Limits(launches=85, copies=4)
+# Whole methods, with their loss or gates and the test's own loss.
+DSA, NSA = Limits(launches=25), Limits(launches=91)
 # For each stage a rank packs K and V in both passes, unpacks them, and sums their gradients.
 SHARDED = Limits(launches=55, copies=13)

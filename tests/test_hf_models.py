@@ -195,7 +195,10 @@ def test_a_variant_that_cannot_be_restored_says_why(tmp_path, monkeypatch):
 def test_one_whole_graph_serves_new_padding_and_documents(family, checkpointing, monkeypatch):
     variant = "sliding_window(4) & t5_bias() & sinks()" + " & forget_gate()" * checkpointing
     model = with_flex_attention(tiny(family), variant).train()
-    eager, counter = copy.deepcopy(model), CompileCounterWithBackend("aot_eager")
+    eager, counter = (
+        copy.deepcopy(model),
+        CompileCounterWithBackend("aot_eager" if checkpointing else "eager"),
+    )
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         # The package `kernels`, if installed, sets a variable in each attention module.

@@ -89,7 +89,8 @@ class FlexDSAttention(SelectingAttention):
             index_q, index_k = rotate(index_q, *rope), rotate(index_k, *rope)
             weight = indexer.linear_weights_proj(x)[0].float() * indexer.index_n_heads**-0.5
         trains = call.is_training and index_q.requires_grad
-        kind = "sparse" if config.dsa_indexer_use_sparse_loss else "dense"
+        is_dense = config.dsa_indexer_loss_coeff and not config.dsa_indexer_use_sparse_loss
+        kind = "dense" if is_dense else "sparse"  # a weight of 0 still gives DDP its gradients
         index_q, index_k = (y.permute(1, 2, 0, 3) for y in (index_q, index_k))
         out, loss = sparse.dsa(
             q, k, v, index_q, call.cached(index_k), weight.transpose(0, 1), indexer.index_topk,

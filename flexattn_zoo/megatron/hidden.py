@@ -36,8 +36,6 @@ class Hidden:
         linear: Any = getattr(self.attention, "linear_kv_up_proj", None)
         if self.kv_latent is None or not is_linear(linear) or stock_only_options(linear):
             return None
-        # Or DDP would drop our part of the gradient, where the linear adds its own to `main_grad`.
-        linear.weight.zero_out_wgrad = True
         return normed(linear, self.kv_latent), linear.weight
 
     def angles(self, tokens: int, packed: Any, microbatch: Microbatch) -> tuple[Any, float]:
@@ -78,6 +76,14 @@ class Hidden:
             return memory.permute(1, 2, 0, 3)
 
         return cached
+
+
+def share_weight(linear: Any) -> None:
+    """If it added its own gradient to `main_grad`, the wrappers would drop that of other uses."""
+    if is_linear(linear) and not stock_only_options(linear):
+        linear.gradient_accumulation_fusion = linear.fuse_wgrad_accumulation = False
+        if hasattr(linear, "projection"):
+            linear.projection = linear.projection._replace(accumulates=False)
 
 
 def normed(linear: nn.Module | None, x: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from flexattn_zoo.sparse.where import Where
 
 from . import losses, settings
 from .attention import FlexCoreAttention, Step
-from .hidden import Hidden
+from .hidden import Hidden, share_weight
 
 
 class SelectingAttention(FlexCoreAttention):
@@ -40,6 +40,8 @@ class SelectingAttention(FlexCoreAttention):
         attention.checkpoint_core_attention = False
         if self.selection:
             self._add_selector(attention.config)  # the core's own copy may have more key heads
+        if self.takes_latent and hasattr(attention, "linear_kv_up_proj"):
+            share_weight(attention.linear_kv_up_proj)
 
     def _add_selector(self, config: Any) -> None:
         if self.dropout_p:
@@ -89,7 +91,9 @@ class SelectingAttention(FlexCoreAttention):
         tensors = query, key, value, attention_bias, hidden.x, *(latent or (None, None))
         attend = functools.partial(self._attend, hidden, attention_mask, packed_seq_params)
         if self.recomputes and self.training:
-            return tensor_parallel.checkpoint(attend, False, *tensors)
+            # In a frozen model no input has a gradient, and the selector would get none either.
+            anchor = torch.empty(0, requires_grad=any(p.requires_grad for p in self.parameters()))
+            return tensor_parallel.checkpoint(lambda *x: attend(*x[:-1]), False, *tensors, anchor)
         return attend(*tensors)
 
     def _attend(self, hidden: Hidden, mask: Any, packed: Any, *tensors: Any) -> Tensor:
@@ -107,6 +111,7 @@ class SelectingAttention(FlexCoreAttention):
             v = call.cached(self._whole(latent)[:, None])
             q = torch.cat([_per_head(q[..., :size], up[:, :size]), q[..., size:]], 3)
             k = torch.cat([v, k[:, :1, :, size:]], 3)
+            v = k[..., : v.shape[3]]  # so that a GPU reads the latent once
         out, loss = self._select(x, q, k, v, call, hidden, rope, packed)
         if latent is not None:
             out = _per_head(out, up[:, size:].mT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from flexattn_zoo.backends import lists as backend
 from flexattn_zoo.backends.kernel import Kernel, Saved, Shape
 from flexattn_zoo.backends.lists.passes import LEAST_SHARING, sharing
 from flexattn_zoo.backends.tiled import gathering
-from flexattn_zoo.formula.expr import SCORE, K, Q, apply
+from flexattn_zoo.formula.expr import SCORE, B, H, K, Q, apply, cast, lookup, table
 from flexattn_zoo.formula.tables import Slots, Table
 from flexattn_zoo.planning.blocks import Blocks
 from flexattn_zoo.planning.lists import Lists, Ranking
@@ -94,16 +95,24 @@ def _of_scores(shape: Shape, groups: int, width: int) -> Iterator[str | None]:
         for sizes in (*shape.sizes[:2], rows)
     )
     exact = shape._replace(dtype=torch.float64, device=CPU, is_cuda=False)
+    weights = torch.randn(shape.pairs[:3], generator=generator, device=CPU)
+    weight = Table.slot(weights.shape, torch.float32)  # as DSA's indexer has
+    score = cast(lookup(table(weight), B, H, Q), torch.float64) * SCORE
+    program = replace(program, score=score, learned=frozenset([weight] * shape.needs_grad))
 
     def results(kernel: Kernel, place: Shape) -> list[Tensor]:
         x, y, upstream = (t.to(place.device, place.dtype) for t in (q, k, grad))
-        out = kernel.forward(x, y, y, slots := Slots(place.device)).out
-        saved = Saved(out, out, upstream.to(out.dtype), None)
-        return [out, *(kernel.backward(x, y, y, slots, saved)[:2] if shape.needs_grad else ())]
+        slots = Slots(place.device, {weight: weights.to(place.device)})
+        out = kernel.forward(x, y, y, slots).out
+        if not shape.needs_grad:
+            return [out]
+        grads = kernel.backward(x, y, y, slots, Saved(out, out, upstream.to(out.dtype), None))
+        return [out, grads.q, grads.k, grads.tables[weight]]
 
     got = results(backend.scores(program, shape), shape)
     wanted = results(gathering.Scores(program, exact), exact)
-    yield trial.mismatch(("score", "score's dq", "score's dk"), got, wanted, shape.dtype)
+    names = "score", "score's dq", "score's dk", "table's gradient"
+    yield trial.mismatch(names, got, wanted, shape.dtype)
 
 
 def _of_selection(

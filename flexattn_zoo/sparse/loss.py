@@ -42,8 +42,8 @@ def indexer_loss(
     `top_k` read gets a gradient. Each rank returns its own tokens' share, so the ranks' add up.
 
     Args:
-        dense: Take both softmaxes over all visible keys, not only the chosen ones. That costs as
-            much as dense attention, in time but not in memory.
+        dense: Take both softmaxes over all visible keys, not only the chosen ones. It runs on
+            torch's float32 products, in strips: slower than dense attention, in linear memory.
     """
     if not isinstance(chosen, Ranked):
         raise TypeError("indexer_loss needs the scores of lists that top_k chose")
@@ -137,7 +137,7 @@ def _over_all_keys(site: Site, variant: Variant, chosen: Ranked) -> Tensor:
         learned = [slots[table] for table in guess.learned]
         wider, other = (target, guess) if shape.heads >= own.heads else (guess, target)
         spans = wider.spans(Ranking(1, always=other.program.mask))
-        q, k = site.call.q.detach(), site.call.k.detach()
+        q, k = site.call.q.detach(), site.call.k.detach().to(target.dtype)
 
         def part(
             rows: slice, keys: slice, index_q: Tensor, index_k: Tensor, *tables: Tensor

@@ -123,22 +123,25 @@ def test_so_it_does_sharded_packed_and_recomputed(options):
 
 
 @on_ranks(1)
-def test_the_latents_weight_keeps_its_gradient_where_the_linear_accumulates():
+def test_the_latents_weight_keeps_its_gradient_where_linears_accumulate():
     from megatron.core import distributed
-    from megatron.core.tensor_parallel import layers
 
-    (expected, _), model = megatrons((0, 32), 2), build("causal()", **PER_TOKEN)
-    distributed.DistributedDataParallel(
-        model.config, distributed.DistributedDataParallelConfig(), model
-    )
-    for layer in model.decoder.layers:
-        layer.self_attention.linear_kv_up_proj.gradient_accumulation_fusion = True
-    fused = SimpleNamespace(wgrad_gemm_accum_fp32=lambda x, grad, total: total.addmm_(grad.T, x))
-    with mock.patch.object(layers, "fused_weight_gradient_mlp_cuda", fused, create=True):
+    from tests.megatron.test_compile_accumulation import apex_stand_in
+
+    with apex_stand_in():
+        expected, _ = megatrons((0, 32), 2)
+        model = build("causal()", **PER_TOKEN, gradient_accumulation_fusion=True)
+        distributed.DistributedDataParallel(
+            model.config, distributed.DistributedDataParallelConfig(), model
+        )
         runs.megatron_split(model, harness.make_tokens(2, 32))
     logged()
     got = {name: weight.main_grad for name, weight in model.named_parameters()}
     runs.assert_same(runs.Result(None, got), expected)
+    # Megatron-FSDP drops the ordinary gradient of a weight that is marked so.
+    assert not model.decoder.layers[
+        0
+    ].self_attention.linear_kv_up_proj.weight.grad_added_to_main_grad
 
 
 @on_ranks(2)

@@ -156,6 +156,17 @@ def test_parameters_reshard_on_disk_and_start_alike_on_any_layout():
     torch.testing.assert_close(*drawn, atol=0, rtol=0)
 
 
+@on_ranks(1)
+def test_selectors_train_in_a_frozen_model_under_recomputation():
+    expected, model = defined(("dsa",), WHOLE)[0].gradients, ours(("dsa",), **CORE)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("selector" in name)
+    model(harness.make_tokens(1, 32), None, None).sum().backward()
+    fzm.selector_loss()
+    got = {name: weight.grad for name, weight in model.named_parameters() if "selector" in name}
+    torch.testing.assert_close(got, {name: expected[name] for name in got}, rtol=1e-3, atol=1e-5)
+
+
 def decoded(model, row):
     """Its rows change places on the way, as in beam search."""
     from megatron.core.inference.contexts import StaticInferenceContext

@@ -37,7 +37,10 @@ def _functions(source: str) -> Arguments:
 
 
 def of_formulas(formulas: Formulas, slots: Slots, filler: Tensor) -> Arguments:
-    tables = tuple(slots[table] for table in formulas.inputs)
+    # Triton would compile again for a tuple's member that lies off 16 bytes.
+    tables = tuple(
+        x.clone() if x.data_ptr() % 16 else x for x in map(slots.__getitem__, formulas.inputs)
+    )
     return {"tables": tables or (filler,), **_functions(formulas.source)}
 
 

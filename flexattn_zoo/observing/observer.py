@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from flexattn_zoo import _torch
+from flexattn_zoo.formula.expr import B, K, per_index, scalar
 from flexattn_zoo.observing.softmax import Softmax
 from flexattn_zoo.observing.statistics import Statistics
 from flexattn_zoo.observing.weights import weights
 from flexattn_zoo.parallel.collectives import Ranks
 from flexattn_zoo.planning.context import Context, whole_number
+from flexattn_zoo.planning.derived import derived
 from flexattn_zoo.planning.mask import Mask
-from flexattn_zoo.planning.program import bind_mask, split
+from flexattn_zoo.planning.program import Program, bind_mask, split
 from flexattn_zoo.runtime.arguments import Call, is_captured
 from flexattn_zoo.runtime.launch import Prepared, observers
 from flexattn_zoo.variants.algebra import Documents, Variant, pure_mask
@@ -129,7 +131,10 @@ class _Observer:
     ) -> Statistics:
         program, shape, slots = prepared.program, call.shape, prepared.slots(inputs, call.seed)
         slots.catch_up()
-        context = replace(prepared.context, data={**prepared.context.data, **call.data})
+        context = prepared.context
+        context = replace(context, data={**context.data, **call.data}) if call.data else context
+        if context.paths:
+            program = _without_padding(program, context.paths.lengths, shape.pairs)
         masks = {name: _bound(mask, context) for name, mask in self.masks.items()}
         rows = tuple(self._row(row, shape.q_len) for row in self.rows)
         chosen = self._all_heads(weights(program, call, slots, rows)) if rows else None
@@ -178,7 +183,16 @@ class _Observer:
 
 def _bound(mask: Variant, context: Context) -> Mask:
     is_within = context.boundaries is not None and not mask.reads_documents
-    return bind_mask(split(Documents(mask) if is_within else mask), context)
+    # It only narrows the call's own mask, so in a prefix tree it need not be causal itself.
+    return bind_mask(split(Documents(mask) if is_within else mask), context, is_complete=False)
+
+
+@derived
+def _without_padding(program: Program, lengths: tuple[int, ...], pairs: tuple[int, ...]) -> Program:
+    """A prefix tree's padding sees itself, and so would count as queries."""
+    ends = torch.tensor(lengths, device="cpu")
+    is_real = (per_index(ends, B) if lengths[1:] else scalar(lengths[0])) > K
+    return replace(program, mask=Mask(program.mask.expr & is_real, pairs))
 
 
 def _has_positions(context: Context) -> bool:

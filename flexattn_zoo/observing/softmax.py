@@ -124,7 +124,8 @@ class Softmax:
 
     def distance(self, context: Context) -> Tensor:
         def program() -> Program:
-            return self._changed(cast(context.localised(apply("abs", Q - K)), torch.float64))
+            q, k = (context.paths.depth_of(x) if context.paths else x for x in (Q, K))
+            return self._changed(cast(context.localised(apply("abs", q - k)), torch.float64))
 
         return self._log_sum("distance", program).exp()
 

@@ -15,6 +15,8 @@ class Statistics:
     a key. With `per_query` they are `[batch, heads, queries]`, and NaN where a query sees none.
     The keys' weights are the real ones, so with `sinks()` they add up to `1 - sink`.
     Tokens are in the call's order; transformers' padding between a row's tokens comes first.
+    In a prefix tree, distances and masks count along each path, and a shared token counts once.
+    Sequences of one token at the row's end are taken for its padding.
 
     Attributes:
         layer: The name of the model's innermost module that made the call; "" without a model.

@@ -54,6 +54,11 @@ class Paths:
                 "own. Trees never see each other, so leave the boundaries out, or put them at roots"
             )
 
+    @functools.cached_property
+    def lengths(self) -> tuple[int, ...]:
+        """Of each row without its padding, which is the lone roots at its end."""
+        return tuple(int(np.flatnonzero(row).max(initial=0)) + 1 for row in self.depth)
+
     def _table(self, values: np.ndarray) -> Expr:
         return table(torch.from_numpy(values[0] if len(values) == 1 else values))
 

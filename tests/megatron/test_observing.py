@@ -80,3 +80,16 @@ def test_a_model_under_tensor_and_context_parallelism_and_recomputation(joins_he
             heads,
         )
         assert_same(own, expected(core.scores.detach()[:, heads], core.softmax_offset[heads]), 1e-4)
+
+
+@on_ranks(4)
+def test_a_prefix_tree():
+    tree = fz.pack_tree([[1] * 9 + [n] * 11 for n in range(3)], length=TOKENS)
+    qkv, rank = drawn(TOKENS, batch=1), dist.get_rank()
+    plan = fz.parallel.plan(tree.variant, TOKENS, 4, layout="zigzag", data=tree.data)
+    with observing() as found:
+        fz.attention(*qkv, tree.variant, data=tree.data)
+        fz.parallel.attention(*(plan.shard(x, rank, 2) for x in qkv), plan)
+    one, names = found[0], ("entropy", "distance", "received", "map", "weights")
+    want = {name: getattr(one, name) for name in names} | one.mass
+    assert_same(found[1], {name: x.double() for name, x in want.items()})

@@ -8,6 +8,7 @@ import torch
 import flexattn_zoo as fz
 from flexattn_zoo.observing import softmax
 from tests.observing.dense import assert_same, drawn, expected, moba_visible, observing, scores_of
+from tests.trees.samples import rollouts
 
 pytestmark = pytest.mark.slow  # each score change is built as C++
 
@@ -88,6 +89,30 @@ def test_chosen_keys():
         fz.sparse.attention(q, k, v, lists, "causal()")
     listed = (lists[..., None] == KEY).any(3).repeat_interleave(2, 1)
     assert_same(*found, expected(scores_of(q, k).masked_fill(~listed | (KEY > QUERY), HIDDEN)))
+
+
+@pytest.mark.parametrize("is_planned", [True, False])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_prefix_tree_counts_along_its_paths_and_leaves_out_its_padding(rows, is_planned):
+    (q, k, v), variant = drawn(60, batch=rows), fz.prefix_tree(fz.causal())
+    trees = [fz.pack_tree(rollouts(unit), length=60) for unit in (3, 2)[:rows]]
+    data = {"tree_position_ids": torch.cat([tree.position_ids for tree in trees])}
+    with observing() as found:
+        if is_planned:
+            fz.attention(q, k, v, fz.plan(variant, 60, batch=rows, data=data))
+        else:
+            fz.attention(q, k, v, variant, data=data)
+    got = {"entropy": found[0].entropy, "distance": found[0].distance, **found[0].mass}
+    for row, tree in enumerate(trees):
+        paths = [path for path in tree.indices if len(path) > 1]
+        end = int(torch.cat(paths).max()) + 1
+        assert got["entropy"][row, :, end:].isnan().all() and end < 55
+        assert not found[0].received[row, :, end:].any()
+        for path in paths:
+            scores, n = scores_of(q[row, None][:, :, path], k[row, None][:, :, path]), len(path)
+            want = expected(scores.masked_fill(KEY[:n] > QUERY[:n], HIDDEN))
+            for name, x in got.items():
+                torch.testing.assert_close(x[row, :, path], want[name][0].float())
 
 
 def test_bfloat16_keeps_float32s_digits_at_128k_keys():

@@ -24,7 +24,7 @@ from .boundaries import megatron_positions, on_host, read_boundaries
 from .inputs import PlannedSeqParams
 from .microbatch import Microbatch
 from .rope import RopePositions, follow_positions
-from .trees import refuse_beside_tree, tree_data, tree_log_probs, tree_row
+from .trees import refuse_beside_tree, tree_data, tree_log_probs, tree_positions, tree_row
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +78,9 @@ def shard_batch(
     tree = None
     if isinstance(input_ids, PackedTree):
         tree, given = input_ids, {"labels": labels, "loss_mask": loss_mask}
-        obstacle = why_megatron_must_know_the_layout(model)
-        refuse_beside_tree(obstacle, **given, position_ids=position_ids, cu_seqlens=cu_seqlens)
+        refuse_beside_tree(**given, position_ids=position_ids, cu_seqlens=cu_seqlens)
         input_ids, loss_mask = tree_row(tree, model)
-        data, position_ids = tree_data(tree, data or {}, attention), tree.data[TREE_POSITIONS]
+        data = tree_data(tree, data or {}, attention)
     _check_shapes(input_ids, labels=labels, loss_mask=loss_mask, position_ids=position_ids)
     rows, length, device = *input_ids.shape, input_ids.device
     cu_seqlens, cu_seqlens_padded = on_host([cu_seqlens, cu_seqlens_padded])
@@ -99,6 +98,8 @@ def shard_batch(
     slots = cu_seqlens if cu_seqlens_padded is None else cu_seqlens_padded
     bounds = sorted({0, length, *([] if slots is None else torch.as_tensor(slots).tolist())})
     reason = why_megatron_must_know_the_layout(model)
+    if TREE_POSITIONS in microbatch.data:
+        position_ids = tree_positions(microbatch.data, position_ids, reason)
     if reason == "mrope":
         raise ValueError("shard_batch does not support mrope; use Megatron's own batch splitter.")
     if reason:

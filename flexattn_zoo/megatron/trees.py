@@ -1,6 +1,7 @@
 """What `shard_batch` needs of a prefix tree, and the way back from a rank's logits."""
 
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -8,18 +9,27 @@ from torch import Tensor
 
 from flexattn_zoo.config import Config
 from flexattn_zoo.formula.tables import sent
+from flexattn_zoo.planning.documents import integers
 from flexattn_zoo.trees import PackedTree
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS
 
 from .microbatch import Microbatch
 
 
-def refuse_beside_tree(obstacle: str | None, **given: Any) -> None:
+def tree_positions(data: Mapping[str, Any], given: Tensor | None, obstacle: str | None) -> Tensor:
+    """RoPE's, whether the tree came packed or as data."""
     if obstacle:
         raise ValueError(
             f"A prefix tree cannot run with {obstacle}, which needs Megatron's own positions. "
             "Pack the sequences apart, with cu_seqlens."
         )
+    depth = integers(TREE_POSITIONS, data[TREE_POSITIONS])
+    if given is not None and not all(map(torch.equal, given.cpu().long(), cycle(depth))):
+        raise ValueError(f"A prefix tree's position_ids are its {TREE_POSITIONS}; leave them out.")
+    return depth
+
+
+def refuse_beside_tree(**given: Any) -> None:
     for name in (name for name, value in given.items() if value is not None):
         raise ValueError(
             f"A prefix tree takes no {name}. It has its own positions and boundaries, and a label "

@@ -103,3 +103,18 @@ def test_padding_is_masked_and_labels_are_refused():
         runs.shard_batch(model, tree, labels=tree.input_ids)
     with pytest.raises(ValueError, match="pack_tree"):
         runs.shard_batch(model, tree.input_ids).log_probs(torch.zeros(1, 4, 64))
+
+
+@on_ranks(4)
+def test_trees_given_as_data_bring_their_positions():
+    model, rows = runs.ours("causal()"), ([[1, 2], [1, 3, 4]], [[1, 2, 3], [1, 2, 4]])
+    ids, depth = (
+        torch.cat([getattr(fz.pack_tree(x), name) for x in rows])
+        for name in ("input_ids", "position_ids")
+    )
+    data = {"tree_position_ids": depth}
+    for given in (None, depth):
+        batch = runs.shard_batch(model, ids, data=data, position_ids=given)
+        assert batch.inputs["position_ids"].tolist() == [[0, 1, 1, 2], [0, 1, 2, 2]]
+    with pytest.raises(ValueError, match="leave them out"):
+        runs.shard_batch(model, ids, data=data, position_ids=torch.arange(4).expand(2, -1))

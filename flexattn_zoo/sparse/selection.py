@@ -202,12 +202,14 @@ def top_k(
     forced = None if always is None else checked_variant("always", always, "score", "sinks", "moba")
     count, block = whole_number("count", count, 1), whole_number("block", block, 1)
     groups, weights = whole_number("groups", groups, 1), _checked_taps(taps, block)
-    if variant.reads_tree and (block > 1 or weights or forced is not None):
+    site = Site(where, q, k, scale=scale)
+    if site.sequence.along_paths(variant).reads_tree and (
+        block > 1 or weights or forced is not None
+    ):
         raise ValueError(
             "in a prefix tree top_k chooses single tokens, since block, taps and always would "
             "count through other branches; pack the sequences with documents(...) instead"
         )
-    site = Site(where, q, k, scale=scale)
     if site.call.shape.heads % groups:
         raise ValueError(f"groups={groups} must divide q's {site.call.shape.heads} heads")
     if site.where.head_group is not None:

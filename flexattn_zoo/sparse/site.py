@@ -142,7 +142,7 @@ class Site:
         unfinished: bool = False,
     ) -> tuple[Prepared, list[Tensor]]:
         """`make(program, shape, *args)` as the kernel, over this call's own indices."""
-        if variant.reads_tree and (self.view.queries or self.view.keys):
+        if self.sequence.along_paths(variant).reads_tree and (self.view.queries or self.view.keys):
             raise ValueError(
                 "pooled tokens cannot be used in a prefix tree, since their blocks would mix its "
                 "branches; pack the sequences with documents(...) instead"

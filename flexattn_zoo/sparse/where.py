@@ -25,7 +25,8 @@ from flexattn_zoo.planning.documents import integers
 from flexattn_zoo.planning.plan import Plan, Planned
 from flexattn_zoo.runtime.choice import check_name
 from flexattn_zoo.runtime.fingerprint import Fingerprint, Opaque
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Documents, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Documents, Variant
+from flexattn_zoo.variants.catalog.branches import in_tree
 from flexattn_zoo.variants.text import as_variant
 
 SEQUENCES = 8  # that are remembered, with their kernels, for calls without a plan
@@ -58,6 +59,10 @@ class Sequence(Source):
         real = context.boundaries.number.take_along_dim(context.q_positions(), 1) >= 0
         return int(real.sum()) * batch // len(real)
 
+    def along_paths(self, variant: Variant) -> Variant:
+        """A plan stands for its prefix tree, as for its documents."""
+        return in_tree(variant) if TREE_POSITIONS in self.context.data else variant
+
     def in_documents(self, variant: Variant) -> Variant:
         is_free = self.context.boundaries is None or variant.reads_documents
         return variant if is_free else Documents(variant)
@@ -79,7 +84,7 @@ class Sequence(Source):
         return planned
 
     def _new(self, variant: Variant, batch: int, heads: int, device: torch.device) -> Planned:
-        variant = self.in_documents(variant)
+        variant = self.in_documents(self.along_paths(variant))
         context = replace(self.context, batch=batch, heads=heads, num_heads=heads, device=device)
         with _torch.without_dispatch_modes(), _torch.without_autocast():
             return Planned(variant, with_data_of(variant, context), find_tiles=False)

@@ -194,6 +194,21 @@ def test_learned_selection_takes_tokens_and_refuses_blocks():
 
 
 @pytest.mark.slow
+def test_a_plan_stands_for_its_tree_in_learned_selection():
+    (q, k, v), path = make_qkv(56), TREE.indices[-1]
+    plan = fz.plan(TREE.variant, 56, data=TREE.data)
+    chosen = fz.sparse.top_k(q, k, "causal()", 3, plan=plan)
+    out = fz.sparse.attention(q, k, v, chosen, "causal()", plan=plan)
+    alone = [x[:, :, path] for x in (q, k, v)]
+    want = fz.sparse.attention(*alone, fz.sparse.top_k(*alone[:2], "causal()", 3), "causal()")
+    torch.testing.assert_close(out[:, :, path], want)
+    with pytest.raises(ValueError, match="single tokens"):
+        fz.sparse.top_k(q, k, "causal()", 3, block=4, plan=plan)
+    with pytest.raises(ValueError, match="pooled tokens"):
+        fz.sparse.top_k(q, fz.sparse.pool(k, 4), "causal()", 3, plan=plan)
+
+
+@pytest.mark.slow
 def test_check_runs_each_sequence_alone():
     variant = fz.prefix_tree() & fz.sliding_window(5) & fz.forget_gate()
     assert fz.check(variant, lengths=40, backends=["tiled"]).ok

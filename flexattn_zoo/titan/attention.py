@@ -155,5 +155,5 @@ class _Balancer(ContextParallelLoadBalancer):
         self.microbatch = microbatch
 
     def generate_permutation(self) -> Tensor:
-        index = utils.device_module.current_device() if utils.device_type != "cpu" else None
-        return self.microbatch.permute(torch.device(utils.device_type, index))
+        device = torch.device(utils.device_type, utils.device_module.current_device())
+        return self.microbatch.permute(device)

@@ -116,7 +116,7 @@ def _require_supported(recipe: Any) -> None:
 
 def _softmax_layers(model: Decoder.Config, config: Config) -> dict[int, Any]:
     """By their number, and each a config of its own."""
-    layers = []
+    layers: list[Any] = []
     for group in (model.layers, getattr(model, "mtp_layers", None) or []):
         group[:] = map(copy.copy, group)
         layers += group

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import flexattn_zoo as fz
+from tests.ranks import ROOT
 
 pytest.importorskip("torchtitan", reason="needs the extra `titan`; `.ci/matrix titan` has it")
 from tests.titan import recipes  # isort: skip
@@ -107,3 +108,10 @@ def test_a_layout_that_pads_is_refused():
     recipe = with_flex_attention(recipes.stock(context_parallel_degree=2), config)
     with pytest.raises(ValueError, match="a multiple of 256"):
         metadata(recipe, torch.arange(300))
+
+
+def test_the_manuals_recipe_passes_torchtitans_validation():
+    page, names = (ROOT / "docs/torchtitan.md").read_text(), {}
+    exec(page.split("```python")[1].partition("```")[0], names)
+    cores = [layer.attention.inner_attention for layer in names["local_and_global"]().model.layers]
+    assert [core.index for core in cores] == [0, 1] * 16

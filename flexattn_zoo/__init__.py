@@ -13,8 +13,10 @@ _HOMES = {
     "explaining": ("Explanation", "explain"),
     "functional": ("attention",),
     "module": ("Attention",),
+    "observing": ("Statistics", "observe"),
     "planning.plan": ("Plan", "plan"),
     "plots": ("plot",),
+    "trees": ("PackedTree", "pack_tree"),
     "formula.refusals": ("TraceError",),
     "variants.algebra": ("Variant",),
     "variants.catalog.grids": ("tile_order",),
@@ -36,9 +38,13 @@ if TYPE_CHECKING:
     from flexattn_zoo.formula.refusals import TraceError as TraceError
     from flexattn_zoo.functional import attention as attention
     from flexattn_zoo.module import Attention as Attention
+    from flexattn_zoo.observing import Statistics as Statistics
+    from flexattn_zoo.observing import observe as observe
     from flexattn_zoo.planning.plan import Plan as Plan
     from flexattn_zoo.planning.plan import plan as plan
     from flexattn_zoo.plots import plot as plot
+    from flexattn_zoo.trees import PackedTree as PackedTree
+    from flexattn_zoo.trees import pack_tree as pack_tree
     from flexattn_zoo.variants.algebra import Variant as Variant
     from flexattn_zoo.variants.annotations import *  # noqa: F403
     from flexattn_zoo.variants.catalog import *  # noqa: F403

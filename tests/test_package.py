@@ -30,7 +30,7 @@ LAYERS = [
     ["functional"],
     ["parallel"],
     ["sparse"],
-    ["module", "config"],
+    ["module", "config", "trees", "observing"],
     ["megatron", "hf", "titan"],
 ]
 HOSTS = ["megatron", "torchtitan", "transformer_engine", "transformers"]

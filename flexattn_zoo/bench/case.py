@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 LARGEST = 1 << 26
 BACKENDS = (
-    *("auto", "flex", "flex_flash", "tiled", "sdpa", "te", "reference"),
+    *("auto", "flex", "flex_flash", "tiled", "sdpa", "te", "reference", "lists"),
     *("fa2", "fa3", "fa4", "cudnn"),
 )
 PEERS = (
@@ -53,6 +53,7 @@ FIGURES = (
     *(f"{name}_ms" for name in ("compile", "plan", "forward", "backward", "total", "step")),
     *("wall_ms", "peak_tflops", "peak_share"),
     *("predicted_ms", "predicted_ratio", "link_gb_s"),
+    "cache_mb",
     *("host_ms", "waits", "skipped_launches"),
     *("tflops", "forward_tflops", "backward_tflops", "matmul_tflops", "share", "pairs"),
     *("peak_mb", "error", "graphs", "imbalance", "worst_imbalance", "traffic", "worst_plan_ms"),

@@ -116,13 +116,13 @@ class StandIn:
         q, k, weight = _projected(self.host, hidden_states, q_resid, position_embeddings)
         if cache is not None:
             k = _with_cached(indexer, k, cache, attention_mask, mask.end, mask.real is not None)
-        like_query = hidden_states[:, None].expand(-1, layer.heads, -1, -1)
-        step = layer.step(layer.variant, (), mask, like_query, self.inputs)
+        like_query = hidden_states[:, None].expand(-1, layer.site.heads, -1, -1)
+        step = layer.site.step(layer.variant, (), mask, like_query, self.inputs)
         ranking = only(step.variant, "mask") & lightning()
         where = {
             "plan": step.plan,
             "params": dict(layer.named_parameters()),
-            "backend": layer.settings.backend,
+            "backend": layer.site.settings.backend,
         }
         data = {"index_weight": step.queries(weight[:, None])[:, 0]}
         q, k = step.queries(q), step.keys(k[:, None])
@@ -131,17 +131,19 @@ class StandIn:
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, _: None, *, indices: Tensor, **options: Any
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         """Our entry in transformers' `AttentionInterface`."""
         mask, plain = self.mask, self.host.qk_nope_head_dim
         if mask.chosen is None or mask.chosen.indices is not indices:
             mask.chosen = sparse.Chosen(indices)  # an earlier layer's, as recomputation brings them
         options["position_ids"] = self.inputs.get("position_ids")
+        options.setdefault("output_attentions", self.host.config.output_attentions)
+        self.layer.find_shard(self.host, q)
         if self.up is None:
-            return self.layer(q, k, v, mask, **options), None
+            return self.layer(q, k, v, mask, **options)
         absorbed = torch.einsum("bhtd,rhd->bhtr", q[..., :plain], self.up[..., :plain])
-        out = self.layer(torch.cat([absorbed, q[..., plain:]], 3), k, v, mask, **options)
-        return torch.einsum("bthr,rhd->bthd", out, self.up[..., plain:]), None
+        out, weights = self.layer(torch.cat([absorbed, q[..., plain:]], 3), k, v, mask, **options)
+        return torch.einsum("bthr,rhd->bthd", out, self.up[..., plain:]), weights
 
 
 @torch.no_grad()

@@ -63,7 +63,7 @@ def with_flex_attention(recipe: Trainer.Config, attention: ConfigSource) -> Trai
     default `exchange` is "heads" in a Ulysses recipe, and otherwise "needed".
     """
     config = load_config(attention)
-    config.refuse("compile", "overlap", host="torchtitan")
+    config.refuse("compile", "overlap", "select", host="torchtitan")
     _require_supported(recipe)
     recipe = copy.deepcopy(recipe)
     layers = _softmax_layers(recipe.model, config)

@@ -71,6 +71,7 @@ def test_head_tail_deals_the_tokens_as_torch_does():
     [
         ("llama3", {"variant": "causal()", "overlap": True}, "cannot honour .*'overlap'"),
         ("llama3", ["causal()", "causal()", "chunked(8)"], r"chunked\(8\) would never run"),
+        ("llama3", ROOT / "variants/dsa.yaml", "cannot honour .*'select'"),
         ("llama3", "alibi()", "see later ones"),
         ("llama3", "causal() & same_expert()", "reads the data .* model_kwargs"),
         ("gpt_oss", "causal() & sinks(1.0)", "sinks of its own"),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flexattn_zoo.hf.masks import ModelMask
 from flexattn_zoo.planning.clauses import clauses
-from flexattn_zoo.planning.documents import Boundaries
+from flexattn_zoo.planning.documents import Boundaries, integers
 from flexattn_zoo.variants import catalog
 from flexattn_zoo.variants.algebra import Documents, Variant
 from flexattn_zoo.variants.annotations import PerPair, PerToken
@@ -157,15 +157,21 @@ def model_limits(variant: Variant, mask: ModelMask, positions: Tensor | None) ->
     return limits
 
 
-def report_lost_reach(variant: Variant, mask: ModelMask, ids: Tensor | None) -> None:
-    """Some patterns exist for their distant keys, which the model's window or chunks hide."""
+def report_lost_reach(
+    variant: Variant, mask: ModelMask, ids: Tensor | None, positions: Any
+) -> None:
+    """Some patterns exist for their distant keys, which the model's window or chunks hide.
+
+    Those count by `positions` if there are any, and otherwise along each document of `ids`.
+    """
     if mask.reach is None:
         return
     if not (terms := [term for name in _FAR_REACHING for term in catalog_terms(variant, name)]):
         return
-    documents = None if ids is None else Boundaries.from_ids(ids, mask.end)
-    longest = mask.end if documents is None else (documents.end - documents.start).max()
-    if longest <= mask.reach:
+    if positions is None and ids is not None:
+        positions = torch.arange(mask.end) - Boundaries.from_ids(ids, mask.end).start
+    last = mask.end - 1 if positions is None else integers("positions", positions).max()
+    if last < mask.reach:
         return
     problem = f"the model's own window or chunks of {mask.reach} hide the far keys of {terms[0]}"
     if not mask.has_global_layers:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,8 +87,7 @@ class Reading:
         is_few = q_len <= MOST_QUERIES and q_len < mask.end and not torch.is_grad_enabled()
         if is_plain and is_few and blocks is None and rule.reaches(mask.end):
             if mask.reach is not None:
-                longest = int(rows.at(np.array([mask.end]))[0].max())
-                combine.report_lost_reach(variant, replace(mask, end=longest), None)
+                combine.report_lost_reach(variant, mask, None, held.positions[:, -1])
             decoding = Decoding(rule, held, query)
             if site.settings.allow_future or not decoding.sees_future:  # else the plan objects
                 self.decoding = decoding

@@ -20,7 +20,7 @@ from flexattn_zoo.hf.runs import Runs, others, slots_of
 from flexattn_zoo.planning.mask import Mask
 from flexattn_zoo.planning.plan import Plan, plan
 from flexattn_zoo.runtime.launch import observers
-from flexattn_zoo.variants.algebra import DOCUMENT_IDS, Variant
+from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Variant
 from flexattn_zoo.variants.catalog import documents
 from flexattn_zoo.variants.definition import from_flex
 
@@ -125,7 +125,7 @@ def plan_step(
     elif mask.reach is not None:
         positions = branch_positions(variant, mask, q, ids)
     limits = combine.model_limits(variant, mask, positions)
-    combine.report_lost_reach(variant, mask, ids)
+    combine.report_lost_reach(variant, mask, ids, data.get(TREE_POSITIONS, positions))
     own = combine.widened(variant, *together) if together else variant
     if together and mask.limits_spare_blocks:
         limits = [limit | together[0] for limit in limits]
@@ -148,7 +148,9 @@ def plan_step(
     # An observer's own masks may read absolute positions.
     start = kept[0][0] if is_relative and key_order is None and not observers else 0
     planned = from_slot(start)
-    if gone and gone[-1][1] > max(0, mask.end - q_len + 1 - (mask.reach or mask.end)):
+    # Along a path, the model's window reaches back over any number of other branches' slots.
+    reach = mask.end if variant.reads_tree else mask.reach or mask.end
+    if gone and gone[-1][1] > max(0, mask.end - q_len + 1 - reach):
         _refuse_evicted(variant, from_slot(0) if start else planned, gone, key_order)
     held = None if kept == ((start, mask.end),) else torch.from_numpy(slots_of(kept) - start)
     orders = (x if x is None else sent(x, q.device) for x in (held, key_order, query_order))

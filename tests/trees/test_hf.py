@@ -10,7 +10,7 @@ from flexattn_zoo.hf import with_flex_attention
 from tests.test_hf import close, pair, tiny
 from tests.trees.samples import loss_of, plain_log_probs, rollouts
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.slow
 
 
@@ -61,3 +61,24 @@ def test_what_would_count_along_the_row_is_refused():
         with pytest.raises(ValueError, match=f"cannot run a prefix tree: .*{reason}"):
             with_flex_attention(model, "causal()")
             model(tree.input_ids, position_ids=tree.position_ids, flex_data=tree.data)
+
+
+def test_far_keys_are_lost_only_on_a_path_longer_than_the_models_window():
+    longest = max(map(len, rollouts()))
+    ours = with_flex_attention(tiny("mistral", sliding_window=longest), "streaming_llm(2, 3)")
+    assert_as_apart(ours, copy.deepcopy(ours))
+    with pytest.raises(ValueError, match="hide the far keys"):
+        narrow = tiny("mistral", sliding_window=longest - 1)
+        assert_as_apart(with_flex_attention(narrow, "streaming_llm(2, 3)"), None)
+
+
+def test_a_branch_that_forks_behind_a_sliding_cache_is_refused():
+    model, ids = with_flex_attention(tiny("mistral"), "causal()"), torch.arange(14)[None]
+    cache, depth = (
+        transformers.DynamicCache(config=model.config),
+        torch.tensor([[*range(12), 8, 9]]),
+    )
+    model(ids[:, :12], cache=cache)
+    inputs = {"position_ids": depth[:, 12:], "flex_data": {"tree_position_ids": depth}}
+    with pytest.raises(ValueError, match="has dropped its first 8 keys"):
+        model(ids[:, 12:], cache=cache, **inputs)

@@ -166,6 +166,17 @@ def test_one_call_restores_the_variant_and_its_parameters(tmp_path):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
+@pytest.mark.parametrize("most", ["10KB", "1GB"])
+def test_parameters_come_from_the_same_files_as_the_other_weights(tmp_path, most):
+    model, expected = with_flex_attention(tiny(), "causal() & sinks()"), {}
+    for tag in ("ema", None, "tuned"):
+        torch.nn.init.normal_(model.model.layers[0].self_attn.flex_attention.sinks_logits)
+        model.save_pretrained(tmp_path, variant=tag, max_shard_size=most)
+        expected[tag] = model(tokens()).logits
+    for tag, logits in expected.items():
+        close(hf.from_pretrained(CausalLM, tmp_path, variant=tag)(tokens()).logits, logits)
+
+
 def test_a_variant_that_cannot_be_restored_says_why(tmp_path, monkeypatch):
     def refused(message):
         with pytest.raises(ValueError, match=message):

@@ -18,7 +18,7 @@ from flexattn_zoo.variants.algebra import Variant
 from flexattn_zoo.variants.text import parse
 
 KEY = "flexattn_zoo"  # in config.json
-PLACE = ("cache_dir", "local_files_only", "revision", "subfolder", "token")  # of a download
+_PLACE = ("cache_dir", "local_files_only", "revision", "subfolder", "token")  # of a download
 _OPTIONS = ("backend", "allow_future")
 
 # Cross-attention modules share their class with self-attention; only their names differ.
@@ -75,14 +75,16 @@ def settings_from(entry: Any, name: str | os.PathLike[str]) -> dict[str, Config]
     return settings
 
 
-def read(name: str | os.PathLike[str], place: Mapping[str, Any] | None = None) -> Saved:
-    """From a folder; with a `place`, also from the hub."""
+def read(name: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Saved:
+    """From a folder; with the `options` of `from_pretrained`, also from the hub."""
     from safetensors import safe_open
 
-    folder = Path(name).expanduser() / (place or {}).get("subfolder", "")
-    files = sorted(folder.glob("*.safetensors"))
-    if place is not None and not folder.exists():
-        files = _downloaded(str(name), place)
+    folder, files = Path(name).expanduser(), []
+    if folder.is_dir():
+        with contextlib.suppress(OSError):
+            files = _weights(str(folder), options or {})
+    elif options is not None:
+        files = _weights(str(name), options)
     if not files:
         raise ValueError(f"checkpoint must be a folder that save_pretrained wrote, got {name}")
     saved: dict[str, Tensor] = {}
@@ -93,16 +95,22 @@ def read(name: str | os.PathLike[str], place: Mapping[str, Any] | None = None) -
     return Saved(name, saved)
 
 
-def _downloaded(name: str, place: Mapping[str, Any]) -> list[Path]:
+def place_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _PLACE if key in options}
+
+
+def _weights(name: str, options: Mapping[str, Any]) -> list[Path]:
+    """The files that transformers loads. Others may lie beside them, such as `variant="ema"`'s."""
     from transformers.utils import cached_file
 
     def fetched(file: str) -> Path:
-        return Path(cached_file(name, file, **place) or "")
+        return Path(cached_file(name, file, **place_of(options)) or "")
 
+    tag = "" if options.get("variant") is None else f".{options['variant']}"
     try:
-        return [fetched("model.safetensors")]
+        return [fetched(f"model{tag}.safetensors")]
     except OSError:
-        index = json.loads(fetched("model.safetensors.index.json").read_text())
+        index = json.loads(fetched(f"model.safetensors.index{tag}.json").read_text())
         return [fetched(file) for file in sorted(set(index["weight_map"].values()))]
 
 

@@ -59,11 +59,11 @@ def from_pretrained(model_class: Any, name: str | os.PathLike[str], **options: A
     transformers = _transformers()
     if not hasattr(model_class, "from_pretrained"):
         raise TypeError(f"model_class must be one like AutoModelForCausalLM, got {model_class!r}")
-    place = {key: options[key] for key in checkpoints.PLACE if key in options}
+    place = checkpoints.place_of(options)
     stored = transformers.PreTrainedConfig.get_config_dict(name, **place)[0]
     settings = checkpoints.settings_from(stored.get(checkpoints.KEY), name)
     learns = any(variant.params() for each in settings.values() for variant in each.variants)
-    saved = checkpoints.read(name, place) if learns else None
+    saved = checkpoints.read(name, options) if learns else None
     loaded = model_class.from_pretrained(name, **options)
     _installed(loaded[0] if isinstance(loaded, tuple) else loaded, settings, saved)
     return loaded

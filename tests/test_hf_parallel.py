@@ -43,6 +43,16 @@ def split_heads(family):
         close(grad.full_tensor() if hasattr(grad, "full_tensor") else grad, parameter.grad)
     close(*(generated(m, tokens(), padding("left"), 3) for m in (split, whole)))
 
+    def gradient(model, heads):
+        gate = torch.full((2, 13, heads), -0.3, requires_grad=True)
+        with_flex_attention(model, "causal() & forget_gate()")
+        model(tokens(), flex_data={"log_forget": gate}).logits.square().mean().backward()
+        return gate.grad
+
+    expected = gradient(whole, 4)
+    close(gradient(split, 4), expected)
+    close(gradient(split, 2), expected.chunk(2, 2)[torch.distributed.get_rank()])
+
 
 def fsdp():
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from flexattn_zoo.hf.decoding import UNPADDED, Rows
-from flexattn_zoo.variants.algebra import Variant
-from flexattn_zoo.variants.annotations import TOKEN
+from flexattn_zoo.variants.annotations import TOKEN, Layout
 
 
 @dataclass(eq=False)
@@ -105,13 +104,16 @@ def _with_cache(
 
 
 def extended(
-    data: Mapping[str, Any], variant: Variant, batch: int, spans: Mapping[str, slice], prompt: int
+    data: Mapping[str, Any],
+    layouts: Mapping[str, Layout | None],
+    batch: int,
+    spans: Mapping[str, slice],
+    prompt: int,
 ) -> dict[str, Any]:
     """`generate`'s data for one step. `spans` has the tokens that it takes of each growing axis.
 
     Rows repeat for beams and samples. Tokens beyond the data's end repeat its last entry.
     """
-    layouts = {n: t.definition.parameters[n].layout for t in variant.terms() for n in t.unbound}
     found = dict(data)
     for name, x in data.items():
         if not isinstance(x, Tensor) or not x.ndim:

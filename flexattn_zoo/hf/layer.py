@@ -181,8 +181,10 @@ class FlexLayer(nn.Module):
             if name in self.head_dims or len(x) != heads:  # the model may split its own sinks
                 x = shard.summing_gradient(x)
                 params[name] = x if dim is None else x.narrow(dim, first, heads)
-        data = inputs.get("flex_data", {})
-        inputs["flex_data"] = {name: shard.summing_gradient(x) for name, x in data.items()}
+        inputs["flex_data"] = {
+            name: x if self.site.is_share(name, x, heads) else shard.summing_gradient(x)
+            for name, x in inputs.get("flex_data", {}).items()
+        }
         return {"head_offset": first, "num_heads": whole}
 
     def _refuse_unknown(self, options: Mapping[str, Any]) -> None:

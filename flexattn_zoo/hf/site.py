@@ -20,6 +20,7 @@ from flexattn_zoo.runtime.arguments import Call
 from flexattn_zoo.runtime.launch import Prepared, observers
 from flexattn_zoo.runtime.preparing import on_plan
 from flexattn_zoo.variants.algebra import DOCUMENT_IDS, TREE_POSITIONS, Variant
+from flexattn_zoo.variants.annotations import HEAD, PAIR
 from flexattn_zoo.variants.registry import suggestion
 
 BIAS = "position_bias"
@@ -45,6 +46,8 @@ class Site:
     def __post_init__(self) -> None:
         self.variant = self.settings.variant_for(self.index)
         self.data_names = self.variant.data_names() - {DOCUMENT_IDS}
+        terms = self.variant.terms()
+        self.layouts = {n: t.definition.parameters[n].layout for t in terms for n in t.unbound}
 
     def with_models(self, softcap: float | None, has_sinks: bool) -> Variant:
         if (
@@ -114,7 +117,7 @@ class Site:
         if running := generation.running(self):
             spans = {} if self.part == "encoder" else {"query": slice(end - q_len, end)}
             spans |= {"token": slice(0, end)} if self.part == "decoder" else {}
-            data = generation.extended(data, variant, len(query), spans, running.prompt)
+            data = generation.extended(data, self.layouts, len(query), spans, running.prompt)
         data = {name: x for name, x in data.items() if name not in late}
         if self.part == "cross":
             where = {"heads": self.heads, "q_offset": end - q_len, "data": data}
@@ -171,6 +174,13 @@ class Site:
         for name in self.data_names - data.keys():
             raise ValueError(f"{self.variant} needs model(..., flex_data={{{name!r}: tensor}})")
         return {n: x for n, x in data.items() if n in self.data_names or n in OPTIONAL}
+
+    def is_share(self, name: str, x: Any, heads: int) -> bool:
+        """Whether these data hold only a tensor-parallel rank's own `heads`."""
+        layout, sizes = self.layouts.get(name), getattr(x, "shape", ())
+        if layout is PAIR:
+            return len(sizes) == 4 and 1 < sizes[1] == heads < self.heads
+        return layout is HEAD and len(sizes) > 2 and sizes[2] == heads < self.heads
 
     def _trained(self, data: Mapping[str, Any]) -> dict[str, Tensor]:
         late = {name: x for name, x in data.items() if isinstance(x, Tensor) and x.requires_grad}

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.slow
 def run(model, ids, mask=None, steps=9, **options):
     mask = torch.ones_like(ids) if mask is None else mask
     options |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    if "cache" not in options:
+        options["cache"] = hf.ShrinkingCache(model)
     return model.generate(ids, attention_mask=mask, max_new_tokens=steps, **options)
 
 
@@ -62,6 +64,30 @@ def test_generate_drops_keys_and_changes_nothing(family, config, keys):
     found = run(model, tokens(), mask)
     close(torch.stack(found.logits, 1), whole(model, found, mask))
     assert held(found.cache) == keys and found.cache.get_seq_length() == 21
+
+
+@pytest.mark.parametrize(("compiles", "keys"), [(False, [3, 3]), (True, [4, 16])])
+def test_generates_own_cache_shrinks_and_if_compiled_still_slides(compiles, keys):
+    model, caches = with_flex_attention(tiny("gemma2"), "sliding_window(3)"), []
+    options = {"attention_mask": padding("left"), "max_new_tokens": 4}
+    expected = model.generate(tokens(), use_cache=False, **options)
+    if compiles:
+        torch.compiler.reset()
+        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=True)
+    model.register_forward_hook(lambda _, __, output: caches.append(output.cache))
+    assert model.generate(tokens(), **options).equal(expected)
+    assert held(caches[-1]) == keys
+
+
+def test_a_cache_that_generate_hands_back_can_be_cropped_and_read():
+    model = with_flex_attention(tiny(), "sliding_window(3)")
+    found = run(model, tokens(), cache=None)
+    assert held(found.cache) == [21, 21]
+    found.cache.crop(-6)
+    for cache in (transformers.DynamicCache(found.cache), found.cache):
+        close(model(found.sequences[:, 15:16], cache=cache).logits[:, 0], found.logits[3])
+    sliding = with_flex_attention(tiny("gemma2"), "sliding_window(3)")
+    assert held(run(sliding, tokens(), cache=None).cache) == [4, 21]
 
 
 def test_a_loop_of_ones_own_equals_eager_attention_in_constant_memory():
@@ -140,7 +166,7 @@ def test_dropped_keys_are_never_missed_silently():
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="attends without one"):
         go_on()
-    assert type(run(model, tokens()).cache) is transformers.DynamicCache
+    assert type(run(model, tokens(), cache=None).cache) is transformers.DynamicCache
 
 
 def test_generate_extends_its_data_to_new_tokens_and_to_beams():

@@ -85,6 +85,8 @@ class ShrinkingCache(DynamicCache):
     Each layer drops the keys that its mask provably hides from all later queries.
     """
 
+    drops = True
+
     def __init__(self, model: nn.Module) -> None:
         hosts: list[Any] = [m for m in model.modules() if hasattr(m, "flex_attention")]
         hosts = [host for host in hosts if host.flex_attention.site.part == "decoder"]
@@ -93,6 +95,7 @@ class ShrinkingCache(DynamicCache):
         config: Any = model.config
         super().__init__(config=config)
         self.memory = Memory()
+        self.sliding: dict[int, Any] = {}  # transformers' own layers, which ours stand in for
         if "reuse" in (getattr(hosts[0].config, "kv_sharing_modes", None) or ()):
             return  # other layers, with other variants, read these keys too
         for host in hosts:
@@ -100,8 +103,10 @@ class ShrinkingCache(DynamicCache):
             kind = type(self.layers[index]) if index in range(len(self.layers)) else None
             # T5 takes the number of keys for their positions.
             is_free = "position_bias" not in host.flex_attention.host_words
-            if is_free and kind in (DynamicLayer, DynamicSlidingWindowLayer):
-                self.layers[index] = ShrinkingLayer(kind is DynamicSlidingWindowLayer)
+            if is_free and kind is DynamicLayer:
+                self.layers[index] = ShrinkingLayer()
+            elif is_free and kind is DynamicSlidingWindowLayer and self.drops:
+                self.sliding[index], self.layers[index] = self.layers[index], ShrinkingLayer(True)
 
     @property
     def nbytes(self) -> int:
@@ -114,6 +119,8 @@ class ShrinkingCache(DynamicCache):
         return layer if isinstance(layer, ShrinkingLayer) else None
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **more: Any) -> Any:
+        if torch.compiler.is_compiling():
+            self._slide_as_usual()
         layer = self.shrinking(layer_idx)
         drops = layer and (layer.gone or layer.pending)
         if drops and self.memory.end != self.get_seq_length(layer_idx) + keys.shape[2]:
@@ -122,3 +129,19 @@ class ShrinkingCache(DynamicCache):
                 "or under torch.compile; start from a new cache"
             )
         return super().update(keys, values, layer_idx, *args, **more)
+
+    def _slide_as_usual(self) -> None:
+        """A compiled model releases nothing, so its own windows are better left to transformers."""
+        ours: list[Any] = [self.layers[index] for index in self.sliding]
+        if not any(layer.is_initialized or layer.record_past for layer in ours):
+            for index, layer in self.sliding.items():
+                self.layers[index] = layer
+
+
+class WholeCache(ShrinkingCache):
+    """What `generate` hands back: it decodes with no plan, and holds a `DynamicCache`'s keys.
+
+    Its owner may crop it, read its keys or go on with another variant.
+    """
+
+    drops = False

@@ -87,7 +87,9 @@ def _with_cache(
     cache: Any = getattr(whole, "self_attention_cache", whole)
     decodes = any(site.part == "decoder" for site in generation.sites)
     if not is_given and decodes and type(cache) is caches.DynamicCache and not cache.offloading:
-        cache = caches.ShrinkingCache(model)
+        cache = (caches.WholeCache if config.return_dict_in_generate else caches.ShrinkingCache)(
+            model
+        )
         if config.is_assistant:
             cache.activate_past_recording(recurrent_states_to_keep=config.num_assistant_tokens)
     if isinstance(cache, caches.ShrinkingCache):

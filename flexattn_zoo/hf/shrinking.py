@@ -33,7 +33,9 @@ def take_turn(
     if layer is None or layer.returned != keys:
         return (), None
     gone, since = layer.gone_at_update, layer.committed if layer.record_past else mask.end
-    if (reading := mask.prepared.get(key := (id(variant), gone, since))) is None:
+    since = since if mask.cache.drops else 0
+    key = id(variant), gone, since, query.shape[1], query.device  # layers may lie on several GPUs
+    if (reading := mask.prepared.get(key)) is None:
         reading = mask.prepared[key] = Reading(
             site, variant, mask, query, inputs, call, gone, since
         )

@@ -107,7 +107,7 @@ class Site:
         gone: Runs = (),
     ) -> Step:
         """Planned by the first layer that asks in a pass. `inputs` are the model's keywords."""
-        cached = (variant, gone, *given)
+        cached = (variant, gone, query.device, *given)
         if cached in mask.prepared:
             return mask.prepared[cached]
         data, q_len = self.own_data(inputs), query.shape[2]

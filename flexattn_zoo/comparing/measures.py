@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flexattn_zoo.bench.timing import wall
+from flexattn_zoo.hf import generation as hf_generation
 
 MAX_LOGITS = 1 << 26  # at a time: 256 MB in float32
 
@@ -68,8 +69,9 @@ def generation(model: Any, ids: Tensor, decoded: int, cache: Any) -> Generation:
         for token in rest.split(1, dim=1):
             step(token)
 
-    cache, prefill_ms = wall(lambda: step(prompt), ids.device)
-    decode_ms = wall(decode, ids.device)[1]
+    with hf_generation.Generation(model, {}, prompt.shape[1], cache).under_way():  # as `generate`
+        cache, prefill_ms = wall(lambda: step(prompt), ids.device)
+        decode_ms = wall(decode, ids.device)[1]
     speeds = 1e3 * prompt.numel() / prefill_ms, 1e3 * rest.numel() / decode_ms
     return Generation(*speeds, held_bytes(cache))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -21,11 +22,23 @@ class Generation:
     """One call of `generate`, which only ever appends real tokens to its prompts."""
 
     model: Any
-    sites: set[Any]
     data: Mapping[str, Any]
     prompt: int = 0  # its number of tokens
     cache: Any = None  # if it is a shrinking one
     rows: Rows = UNPADDED
+
+    def __post_init__(self) -> None:
+        hosts = (m for m in self.model.modules() if hasattr(m, "flex_attention"))
+        self.sites = {host.flex_attention.site for host in hosts}
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Meanwhile the variants are taken not to change, so each is traced once."""
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
 
 
 _running: ContextVar[Generation | None] = ContextVar("generation", default=None)
@@ -51,8 +64,7 @@ def _generate(
     model: Any, own: Callable[..., Any], /, *args: Any, flex_data: Any = None, **kwargs: Any
 ) -> Any:
     outer = _running.get()
-    sites = {m.flex_attention.site for m in model.modules() if hasattr(m, "flex_attention")}
-    generation = Generation(model, sites, {} if flex_data is None else flex_data)
+    generation = Generation(model, {} if flex_data is None else flex_data)
     if flex_data is None and outer and outer.model is model:  # it drafts for itself
         generation.data = outer.data
     elif not model.config.is_encoder_decoder:
@@ -60,11 +72,8 @@ def _generate(
         generation.prompt = next((x.shape[1] for x in given if isinstance(x, Tensor)), 0)
     if flex_data is not None and not is_on(model):
         raise ValueError("flex_data needs a variant; call with_flex_attention again")
-    token = _running.set(generation)
-    try:
+    with generation.under_way():
         return own(*args, **kwargs)
-    finally:
-        _running.reset(token)
 
 
 def is_on(model: nn.Module) -> bool:

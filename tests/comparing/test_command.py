@@ -3,16 +3,19 @@
 import json
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from typer.testing import CliRunner
 
+import flexattn_zoo as fz
+from flexattn_zoo import hf
 from flexattn_zoo.cli import app
 from flexattn_zoo.comparing import measures
 from flexattn_zoo.comparing.text import read_text
-from flexattn_zoo.hf import with_flex_attention
+from flexattn_zoo.hf import shrinking, with_flex_attention
 from flexattn_zoo.variants import registry
 
 transformers = pytest.importorskip("transformers")
@@ -245,3 +248,11 @@ def test_a_variant_that_the_model_refuses_stops_it_before_any_scoring():
     result = compare("causal()", "sliding_window(32)")
     assert result.exit_code == 2 and "window of 16 keys" in result.stderr
     assert "perplexity" not in result.output
+
+
+@torch.no_grad()
+def test_a_mask_of_ones_own_is_timed_with_one_trace_as_generate_runs_it():
+    model = with_flex_attention(build(), fz.from_flex(lambda b, h, q, k: (k <= q) & (q - k < 4)))
+    with mock.patch.object(shrinking, "Rule", wraps=shrinking.Rule) as traced:
+        found = measures.generation(model, torch.tensor([TOKENS[:20]]), 5, hf.ShrinkingCache(model))
+    assert traced.call_count == 1 and found.cache_bytes == 4 * BYTES_A_TOKEN

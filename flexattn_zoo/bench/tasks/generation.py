@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flexattn_zoo import hf
 from flexattn_zoo.bench.case import Case, Row, Shape, Skip, Wrong
-from flexattn_zoo.hf import with_flex_attention
 from flexattn_zoo.variants.catalog import streaming_llm
 
 FIRST, WINDOW = 4, 512
@@ -49,9 +49,10 @@ class Streaming:
             raise Skip("it is another task's contender")
         model, is_ours = copy.deepcopy(self.model).eval(), row["contender"] == "auto"
         if is_ours:
-            with_flex_attention(model, streaming_llm(FIRST, WINDOW))
+            hf.with_flex_attention(model, streaming_llm(FIRST, WINDOW))
         length = self.tokens - TIMED if is_ours else WINDOW - TIMED // 2
-        start = _generated(model, self.prompt, length - PROMPT)
+        empty = hf.ShrinkingCache(model) if is_ours else None
+        start = _generated(model, self.prompt, length - PROMPT, cache=empty)
 
         def step(**options: Any) -> Any:
             cache = copy.copy(start.cache)  # a layer replaces its tensors, and never writes to them

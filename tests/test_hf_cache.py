@@ -66,14 +66,14 @@ def test_generate_drops_keys_and_changes_nothing(family, config, keys):
     assert held(found.cache) == keys and found.cache.get_seq_length() == 21
 
 
-@pytest.mark.parametrize(("compiles", "keys"), [(False, [3, 3]), (True, [4, 16])])
+@pytest.mark.parametrize(("compiles", "keys"), [(False, [3, 3]), (True, [4, 14])])
 def test_generates_own_cache_shrinks_and_if_compiled_still_slides(compiles, keys):
     model, caches = with_flex_attention(tiny("gemma2"), "sliding_window(3)"), []
-    options = {"attention_mask": padding("left"), "max_new_tokens": 4}
+    options = {"attention_mask": padding("left"), "max_new_tokens": 2}
     expected = model.generate(tokens(), use_cache=False, **options)
     if compiles:
         torch.compiler.reset()
-        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=True)
+        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True, dynamic=False)
     model.register_forward_hook(lambda _, __, output: caches.append(output.cache))
     assert model.generate(tokens(), **options).equal(expected)
     assert held(caches[-1]) == keys

@@ -169,7 +169,7 @@ def test_one_call_restores_the_variant_and_its_parameters(tmp_path):
 @pytest.mark.parametrize("most", ["10KB", "1GB"])
 def test_parameters_come_from_the_same_files_as_the_other_weights(tmp_path, most):
     model, expected = with_flex_attention(tiny(), "causal() & sinks()"), {}
-    for tag in ("ema", None, "tuned"):
+    for tag in (None, "ema", "tuned"):  # the first would delete the others' shards
         torch.nn.init.normal_(model.model.layers[0].self_attn.flex_attention.sinks_logits)
         model.save_pretrained(tmp_path, variant=tag, max_shard_size=most)
         expected[tag] = model(tokens()).logits

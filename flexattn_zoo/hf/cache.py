@@ -99,7 +99,7 @@ class ShrinkingCache(DynamicCache):
         if "reuse" in (getattr(hosts[0].config, "kv_sharing_modes", None) or ()):
             return  # other layers, with other variants, read these keys too
         for host in hosts:
-            index = getattr(host, "layer_idx", None)
+            index: Any = getattr(host, "layer_idx", None)
             kind = type(self.layers[index]) if index in range(len(self.layers)) else None
             # T5 takes the number of keys for their positions.
             is_free = "position_bias" not in host.flex_attention.host_words

@@ -177,7 +177,7 @@ class Site:
 
     def is_share(self, name: str, x: Any, heads: int) -> bool:
         """Whether these data hold only a tensor-parallel rank's own `heads`."""
-        layout, sizes = self.layouts.get(name), getattr(x, "shape", ())
+        layout, sizes = self.layouts.get(name), list(getattr(x, "shape", ()))
         if layout is PAIR:
             return len(sizes) == 4 and 1 < sizes[1] == heads < self.heads
         return layout is HEAD and len(sizes) > 2 and sizes[2] == heads < self.heads

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from flexattn_zoo.hf.decoding import UNPADDED, Rows
-from flexattn_zoo.variants.algebra import Variant
-from flexattn_zoo.variants.annotations import TOKEN
+from flexattn_zoo.variants.annotations import TOKEN, Layout
 
 
 @dataclass(eq=False)
@@ -22,11 +22,23 @@ class Generation:
     """One call of `generate`, which only ever appends real tokens to its prompts."""
 
     model: Any
-    sites: set[Any]
     data: Mapping[str, Any]
     prompt: int = 0  # its number of tokens
     cache: Any = None  # if it is a shrinking one
     rows: Rows = UNPADDED
+
+    def __post_init__(self) -> None:
+        hosts = (m for m in self.model.modules() if hasattr(m, "flex_attention"))
+        self.sites = {host.flex_attention.site for host in hosts}
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Meanwhile the variants are taken not to change, so each is traced once."""
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
 
 
 _running: ContextVar[Generation | None] = ContextVar("generation", default=None)
@@ -52,8 +64,7 @@ def _generate(
     model: Any, own: Callable[..., Any], /, *args: Any, flex_data: Any = None, **kwargs: Any
 ) -> Any:
     outer = _running.get()
-    sites = {m.flex_attention.site for m in model.modules() if hasattr(m, "flex_attention")}
-    generation = Generation(model, sites, {} if flex_data is None else flex_data)
+    generation = Generation(model, {} if flex_data is None else flex_data)
     if flex_data is None and outer and outer.model is model:  # it drafts for itself
         generation.data = outer.data
     elif not model.config.is_encoder_decoder:
@@ -61,11 +72,8 @@ def _generate(
         generation.prompt = next((x.shape[1] for x in given if isinstance(x, Tensor)), 0)
     if flex_data is not None and not is_on(model):
         raise ValueError("flex_data needs a variant; call with_flex_attention again")
-    token = _running.set(generation)
-    try:
+    with generation.under_way():
         return own(*args, **kwargs)
-    finally:
-        _running.reset(token)
 
 
 def is_on(model: nn.Module) -> bool:
@@ -88,7 +96,9 @@ def _with_cache(
     cache: Any = getattr(whole, "self_attention_cache", whole)
     decodes = any(site.part == "decoder" for site in generation.sites)
     if not is_given and decodes and type(cache) is caches.DynamicCache and not cache.offloading:
-        cache = caches.ShrinkingCache(model)
+        cache = (caches.WholeCache if config.return_dict_in_generate else caches.ShrinkingCache)(
+            model
+        )
         if config.is_assistant:
             cache.activate_past_recording(recurrent_states_to_keep=config.num_assistant_tokens)
     if isinstance(cache, caches.ShrinkingCache):
@@ -105,13 +115,16 @@ def _with_cache(
 
 
 def extended(
-    data: Mapping[str, Any], variant: Variant, batch: int, spans: Mapping[str, slice], prompt: int
+    data: Mapping[str, Any],
+    layouts: Mapping[str, Layout | None],
+    batch: int,
+    spans: Mapping[str, slice],
+    prompt: int,
 ) -> dict[str, Any]:
     """`generate`'s data for one step. `spans` has the tokens that it takes of each growing axis.
 
     Rows repeat for beams and samples. Tokens beyond the data's end repeat its last entry.
     """
-    layouts = {n: t.definition.parameters[n].layout for t in variant.terms() for n in t.unbound}
     found = dict(data)
     for name, x in data.items():
         if not isinstance(x, Tensor) or not x.ndim:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +33,9 @@ def take_turn(
     if layer is None or layer.returned != keys:
         return (), None
     gone, since = layer.gone_at_update, layer.committed if layer.record_past else mask.end
-    if (reading := mask.prepared.get(key := (id(variant), gone, since))) is None:
+    since = since if mask.cache.drops else 0
+    key = id(variant), gone, since, query.shape[1], query.device  # layers may lie on several GPUs
+    if (reading := mask.prepared.get(key)) is None:
         reading = mask.prepared[key] = Reading(
             site, variant, mask, query, inputs, call, gone, since
         )
@@ -88,8 +89,7 @@ class Reading:
         is_few = q_len <= MOST_QUERIES and q_len < mask.end and not torch.is_grad_enabled()
         if is_plain and is_few and blocks is None and rule.reaches(mask.end):
             if mask.reach is not None:
-                longest = int(rows.at(np.array([mask.end]))[0].max())
-                combine.report_lost_reach(variant, replace(mask, end=longest), None)
+                combine.report_lost_reach(variant, mask, None, held.positions[:, -1])
             decoding = Decoding(rule, held, query)
             if site.settings.allow_future or not decoding.sees_future:  # else the plan objects
                 self.decoding = decoding

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from flexattn_zoo.hf.decoding import UNPADDED, Rows
+from flexattn_zoo.hf.positions import refuse_labels
 from flexattn_zoo.variants.annotations import TOKEN, Layout
 
 
@@ -50,6 +51,8 @@ def running(site: Any) -> Generation | None:
 
 
 def install(model: Any) -> None:
+    if "generate" not in vars(model):
+        model.register_forward_pre_hook(refuse_labels, with_kwargs=True)
     for name, ours in (("generate", _generate), ("_prepare_cache_for_generation", _with_cache)):
         own: Any = getattr(model, name, None)
         if own is not None and getattr(own, "func", None) is not ours:

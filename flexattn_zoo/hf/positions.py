@@ -34,6 +34,16 @@ def why_no_tree(host: Any) -> str | None:
     return None
 
 
+def refuse_labels(model: Any, args: Any, kwargs: Mapping[str, Any]) -> None:
+    """A hook, since no layer sees them."""
+    data = kwargs.get("flex_data")
+    if kwargs.get("labels") is not None and isinstance(data, Mapping) and TREE_POSITIONS in data:
+        raise ValueError(
+            "in a prefix tree a token has one label for each branch, so shifted labels would be "
+            "wrong; leave them out, and take the loss from tree.log_probs(logits)"
+        )
+
+
 def along_paths(
     variant: Variant, mask: ModelMask, q: Tensor, data: Mapping[str, Any], obstacle: str | None
 ) -> Variant:

@@ -195,7 +195,8 @@ def top_k(
         taps: Weigh and sum a block's scores instead, from its first key on. More taps than `block`
             reach into the next blocks.
         always: A mask whose keys are chosen first, whatever the variant says. They count among
-            `count`. It also sees a pooled block that is unfinished, at its last token so far.
+            `count`. It also sees a pooled block that is unfinished, at its last token so far, so
+            force the query's own by `q // size == k // size`, which is not causal.
         scale: Multiplies q @ k before any score change; 1 / sqrt(dim) by default.
     """
     variant = checked_variant("top_k", variant, "sinks", "moba")

@@ -155,5 +155,6 @@ class _Balancer(ContextParallelLoadBalancer):
         self.microbatch = microbatch
 
     def generate_permutation(self) -> Tensor:
-        device = torch.device(utils.device_type, utils.device_module.current_device())
+        index: Any = utils.device_module.current_device()
+        device = torch.device(utils.device_type, index)
         return self.microbatch.permute(device)

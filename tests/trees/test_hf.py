@@ -53,9 +53,11 @@ def test_any_variant_follows_the_paths(text):
 
 
 def test_what_would_count_along_the_row_is_refused():
-    tree = fz.pack_tree(rollouts())
+    tree, model = fz.pack_tree(rollouts()), with_flex_attention(tiny("llama"), "causal()")
+    with pytest.raises(ValueError, match="one label for each branch"):
+        model(tree.input_ids, labels=tree.input_ids, flex_data=tree.data)
     with pytest.raises(ValueError, match=r"position_ids=tree\.position_ids"):
-        with_flex_attention(tiny("llama"), "causal()")(tree.input_ids, flex_data=tree.data)
+        model(tree.input_ids, flex_data=tree.data)
     hybrid = tiny("lfm2", layer_types=["conv", "full_attention"])
     for model, reason in ((hybrid, "convolutional"), (tiny("llama4_text"), "temperature")):
         with pytest.raises(ValueError, match=f"cannot run a prefix tree: .*{reason}"):

@@ -63,10 +63,10 @@ class Method:
         return out.detach(), torch.autograd.grad(roots, self.leaves, given)  # type: ignore[arg-type]
 
     def _causal(self, tokens: int | None = None) -> Any:
-        *qkv, grad_out = (x[:, :, :tokens] for x in (*self.leaves[:3], self.grad_out))
-        is_grouped = qkv[0].shape[1] != qkv[1].shape[1]
-        out = F.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=is_grouped)
-        return torch.autograd.grad(out, qkv, grad_out)
+        q, k, v, grad_out = (x[:, :, :tokens] for x in (*self.leaves[:3], self.grad_out))
+        is_grouped = q.shape[1] != k.shape[1]
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=is_grouped)
+        return torch.autograd.grad(out, (q, k, v), grad_out)
 
     def _error(self, out: Tensor, grad_q: Tensor) -> float:
         """A near tie may fall either way, so the worst query is left out."""

@@ -106,7 +106,7 @@ def training(steps):
         history = [run.step(rows, 1, lr=0.02)]
         with counting() as whole, counting_inside(runs.cores(run.model.module)) as counts:
             history += [run.step(rows, 1, lr=0.02) for _ in range(steps - 1)]
-        figures = dict(zip(("loss", "grad_norm"), torch.tensor(history).T, strict=True))
+        figures = {name: torch.tensor([step[name] for step in history]) for name in history[0]}
         return figures, counts, whole.in_package()
 
     expected, *_ = train(CPU)

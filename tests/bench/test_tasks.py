@@ -47,7 +47,7 @@ def test_a_tree_of_answers_is_checked_against_separate_sequences():
     rows = rows_of("tasks", variants=["answers"], contenders=["auto", "sdpa-default"], **sizes)
     assert [row["status"] for row in rows.values()] == ["ok", "ok"] and rows["auto"]["error"] < 1e-5
     with mock.patch(
-        "flexattn_zoo.hf.layer.along_paths", lambda v, *_: v & fz.prefix_tree() & fz.alibi()
+        "flexattn_zoo.hf.site.along_paths", lambda v, *_: v & fz.prefix_tree() & fz.alibi()
     ):
         row = rows_of("tasks", variants=["answers"], contenders=["auto"], **sizes)["auto"]
     assert row["status"] == "wrong"

@@ -23,8 +23,8 @@ run: install
 		--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		parallel/train_megatron.py $(ARGS)
 
-# One file to a worker at a time, since a file's tests share launches.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
+# tests/conftest.py groups the tests that share a launch.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 test: install
 	$(PYTEST) $(ARGS)

@@ -8,6 +8,7 @@ sweeps:
     tokens: [1024, 8192]
     repeats: 9
     contenders: [auto, sdpa-default]
+    together: true
 targets:
   - goal: Time per token at 8,192 tokens, against SDPA at 512 keys
     figure: total_ms

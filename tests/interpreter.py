@@ -39,6 +39,7 @@ def flex_device():
     _interpret_libdevice()
     _reduce_many_rows_a_program()
     _take_maxima_in_numpy()
+    _spare_the_interpreter_its_repeated_work()
     return "cpu"
 
 
@@ -93,6 +94,7 @@ def _keep_comparisons_boolean():
     original, InterpreterBuilder.binary_op = InterpreterBuilder.binary_op, binary_op
 
 
+@functools.cache
 def _spare_the_interpreter_its_repeated_work():
     """It would patch the whole language in each call, and check the range of each sum."""
     import triton.language as tl

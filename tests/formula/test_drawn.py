@@ -1,11 +1,13 @@
 """Random formulas against plain torch: as traced, and in the CPU kernel."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
 import flexattn_zoo as fz
+from flexattn_zoo.backends.tiled.native import calls
 from flexattn_zoo.formula.evaluate import evaluate, grid
 from tests.backends.cases import drawn_formula
 from tests.formula import drawn
@@ -35,7 +37,7 @@ def test_the_trace_has_torchs_values_and_slopes(first):
 
 @pytest.mark.slow
 def test_in_the_cpu_kernel():
-    with torch.profiler.profile() as profile:
+    with mock.patch.object(calls, "run", wraps=calls.run) as launches:
         for seed in range(200, 210):
             drawn_formula("tiled", {"dtype": torch.float32}, seed, smooth=drawn.SMOOTH[:7])
-    assert sum(event.name == "flexattn_zoo::cpu_kernel" for event in profile.events()) >= 10
+    assert launches.call_count >= 10

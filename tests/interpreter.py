@@ -39,7 +39,8 @@ def flex_device():
     _interpret_libdevice()
     _reduce_many_rows_a_program()
     _take_maxima_in_numpy()
-    _spare_the_interpreter_its_repeated_work()
+    if ENVIRONMENT.items() <= os.environ.items():  # not where kernels are built for a GPU
+        _spare_the_interpreter_its_repeated_work()
     return "cpu"
 
 

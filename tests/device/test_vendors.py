@@ -204,6 +204,8 @@ def assert_right(outcome):
 
 @pytest.mark.parametrize("name", ONE_RANK, ids="-".join)
 def test_on_one_rank(one_rank, name):
+    if name[1] == "cudnn" and torch.__version__ < "2.14":
+        pytest.skip("backend cudnn needs torch 2.14")
     assert_right(outcome := one_rank[name][0])
     assert outcome[2] == name[1] or (name[1] == "auto" and outcome[2] in ("fa2", "cudnn"))
 

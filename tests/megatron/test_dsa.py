@@ -131,12 +131,12 @@ def test_the_latents_weight_keeps_its_gradient_where_linears_accumulate():
     with apex_stand_in():
         expected, _ = megatrons((0, 32), 2)
         model = build("causal()", **PER_TOKEN, gradient_accumulation_fusion=True)
-        distributed.DistributedDataParallel(
+        wrapped = distributed.DistributedDataParallel(  # its hooks live only as long as it
             model.config, distributed.DistributedDataParallelConfig(), model
         )
         runs.megatron_split(model, harness.make_tokens(2, 32))
     logged()
-    got = {name: weight.main_grad for name, weight in model.named_parameters()}
+    got = {name: weight.main_grad for name, weight in wrapped.module.named_parameters()}
     runs.assert_same(runs.Result(None, got), expected)
     # Megatron-FSDP drops the ordinary gradient of a weight that is marked so.
     assert not model.decoder.layers[

@@ -9,6 +9,7 @@ from tests.oracle import assert_matches, dense_attention, with_gradients
 from tests.sparse import dense
 from tests.sparse.cases import IDS, METHODS, WHOLE
 
+pytestmark = pytest.mark.slow
 sparse = fz.sparse
 each_method = pytest.mark.parametrize("name", METHODS)
 
@@ -164,7 +165,6 @@ def test_dsa_as_a_user_writes_it():
     assert_matches(dsa, lambda *x: method.expected(WHOLE, *x), method.inputs(*WHOLE.shape))
 
 
-@pytest.mark.slow
 def test_a_method_runs_inside_a_compiled_model():
     method = METHODS["dsa"]
     compiled = torch.compile(method.ours, backend="aot_eager")

@@ -65,20 +65,11 @@ class Trainer:
         """One optimizer step, and its figures. Only the last stage has the loss."""
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        losses = get_forward_backward_func()(
-            forward_step_func=self.forward_step,
-            data_iterator=rows,
-            model=[self.model],
-            num_microbatches=micro_batches,
-            seq_length=self.shape.seq_len,
-            micro_batch_size=1,
-        )
+        loss = self._mean_loss(rows, micro_batches, forward_only=False)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         _, grad_norm, _ = self.optimizer.step()
-        total = sum((entry["loss"] for entry in losses), torch.zeros((), device=self.device))
-        dist.all_reduce(total, group=parallel_state.get_context_parallel_group())
-        figures = {"loss": total / (micro_batches * self.shape.seq_len), "grad_norm": grad_norm}
+        figures = {"loss": loss, "grad_norm": grad_norm}
         if self.selects:
             figures["selector_loss"] = selector_loss()
         return {name: float(value) for name, value in figures.items()}
@@ -87,6 +78,11 @@ class Trainer:
     def evaluate(self, rows: Iterator[Row], count: int) -> float:
         """The mean loss of `count` rows, on the last stage."""
         self.model.eval()
+        loss = self._mean_loss(rows, count, forward_only=True)
+        self.model.train()
+        return loss.item()
+
+    def _mean_loss(self, rows: Iterator[Row], count: int, forward_only: bool) -> Tensor:
         losses = get_forward_backward_func()(
             forward_step_func=self.forward_step,
             data_iterator=rows,
@@ -94,12 +90,11 @@ class Trainer:
             num_microbatches=count,
             seq_length=self.shape.seq_len,
             micro_batch_size=1,
-            forward_only=True,
+            forward_only=forward_only,
         )
-        self.model.train()
         summed = sum((entry["loss"] for entry in losses), torch.zeros((), device=self.device))
         dist.all_reduce(summed, group=parallel_state.get_context_parallel_group())
-        return summed.item() / (count * self.shape.seq_len)
+        return summed / (count * self.shape.seq_len)
 
     def forward_step(self, rows: Iterator[Row], model: Any) -> tuple[Tensor, Callable[..., Any]]:
         row = next(rows)

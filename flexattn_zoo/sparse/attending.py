@@ -105,16 +105,18 @@ def handed_on(q: Operand, k: Operand, v: Operand, variant: Any, **keywords: Any)
     return attention(q, k, v, None, variant, **keywords)
 
 
+def _is_pair(part: Any) -> bool:
+    return isinstance(part, tuple | list) and [isinstance(x, Tensor) for x in part] == [True] * 2
+
+
 def merge(*parts: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """One softmax over the keys of all `parts`, each an `(out, lse)` with the same queries.
 
     A key in two parts counts twice. Give sinks to one part only, in which every query sees a key.
     """
-    none: Any = ()
-    for part in parts or [none]:
-        is_pair = isinstance(part, tuple | list) and len(part) == 2
-        if not (is_pair and all(isinstance(x, Tensor) for x in part)):
-            raise TypeError("merge takes pairs (out, lse); call attention with return_lse=True")
+    if not parts or not all(map(_is_pair, parts)):
+        raise TypeError("merge takes pairs (out, lse); call attention with return_lse=True")
+    for part in parts:
         if part[0].shape != parts[0][0].shape or part[1].shape != part[0].shape[:-1]:
             shapes = [[list(x.shape) for x in part] for part in parts]
             raise ValueError(
